@@ -7,7 +7,8 @@ import torch
 from kexp.models.regions.finding import Region
 from kexp.models.regions.graph import Step
 from kexp.models.regions.spelling import short_name
-from kexp.models.regions.tracer import ON_HOST, Trace
+from kexp.models.regions.tracer import ON_HOST
+from kexp.models.regions.tracing import Trace
 from kexp.runtime.flat import edited
 
 DEVICE = "cuda"

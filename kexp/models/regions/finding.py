@@ -11,7 +11,7 @@ from torch import nn
 from kexp.errors import KexpError
 from kexp.models.regions.graph import Untraceable, leaves
 from kexp.models.regions.recording import Recording
-from kexp.models.regions.tracer import Trace, parameters, trace
+from kexp.models.regions.tracing import Trace, parameters, trace
 from kexp.runtime.code import LITERALS
 from kexp.runtime.facts import Route, runs_own_forward
 from kexp.runtime.model import structure

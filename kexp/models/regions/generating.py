@@ -1,22 +1,19 @@
 """From traced regions to the candidate that applies them to a model, and from that to a bundle."""
 
-import json
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from kexp.errors import KexpError
 from kexp.models.regions import capturing, fusion
-from kexp.models.regions.finding import SIZES, Regions, route_of
-from kexp.models.regions.forward import Forward, write_forward
+from kexp.models.regions.finding import SIZES, Regions
+from kexp.models.regions.forward import write_forward
 from kexp.models.regions.graph import Graph
 from kexp.models.regions.kernels import Kernels
+from kexp.models.regions.plan import Plan
 from kexp.models.regions.promoted import call_promoted
 from kexp.models.regions.rewrites import drop_no_ops, find_attention, find_rope, share_heads
-from kexp.models.regions.tracer import Trace
 from kexp.records import Candidate
-from kexp.runtime.facts import Route
 from kexp.runtime.model import REGIONS
 from kexp.search.bundling import write_kernel, write_manifest
 
@@ -53,14 +50,17 @@ def generate(
         raise KexpError(f"There is no rewrite named {unknown[0]!r}; there are {', '.join(REWRITES)}.")
     if largest not in SIZES:
         raise KexpError(f"The largest region is one of {', '.join(SIZES)}, not {largest!r}.")
-    library, plan = Kernels(kernels or {}), _Plan()
+    library, plan = Kernels(kernels or {}), Plan()
     regions = [region for region in found.regions if SIZES.index(region.size) <= SIZES.index(largest)]
     for region in regions:
         for trace in region.traces:
             graphed = "cuda_graphs" in rewrites and capturing.is_captured(region, trace)
             if "cuda_graphs" in rewrites and not graphed and capturing.hides_a_graph(region, regions):
                 continue
-            forward = plan.forward(trace, library, rewrites)
+            graph = lower(trace.graph, library, rewrites)
+            forward = write_forward(
+                graph, trace.known, library, "keep_layouts" in rewrites, "reuse_buffers" in rewrites
+            )
             is_long = region.size != "leaf" and len(trace.graph.steps) >= MIN_PLAIN_STEPS
             if forward.kernel_calls or is_long or graphed:
                 plan.add(region.path, region.parameters, trace, forward, graphed)
@@ -96,60 +96,3 @@ def lower(graph: Graph, kernels: Kernels, rewrites: Collection[str]) -> Graph:
     if "merge_products" in rewrites:
         graph = fusion.merge_products(graph)
     return fusion.fuse_rows(graph, lambda rows: kernels.wanted(rows.detail.label), neighbours="fuse_rows" in rewrites)
-
-
-class _Plan:
-    """The contents of regions.json. Modules whose forwards come out as the same text share one file."""
-
-    def __init__(self) -> None:
-        self.files: dict[str, str] = {}  # by text
-        self._regions: dict[str, Any] = {}
-        self._variants: dict[str, int] = {}  # by their JSON
-        self._facts: dict[Route, str] = {}
-        self._shared: dict[tuple[Route, Route], None] = {}
-
-    def forward(self, trace: Trace, kernels: Kernels, rewrites: Collection[str]) -> Forward:
-        graph = lower(trace.graph, kernels, rewrites)
-        return write_forward(graph, trace.known, kernels, "keep_layouts" in rewrites, "reuse_buffers" in rewrites)
-
-    def add(self, path: str, parameters: list[str], trace: Trace, forward: Forward, graphed: bool) -> None:
-        prefix = route_of(path)
-        facts = {(*prefix, *route): text for route, text in trace.facts.items()}
-        if any(self._facts.get(route, text) != text for route, text in facts.items()):
-            return  # the workload changed the model between two calls, and the first state is the one that is served
-        self._facts |= facts
-        self._shared |= dict.fromkeys(((*prefix, *left), (*prefix, *right)) for left, right in trace.shared)
-        stem = re.sub(r"\W", "_", path, flags=re.ASCII)[-80:] or "model"
-        file = self.files.setdefault(forward.text, f"forwards/{len(self.files):02}_{stem}.py")
-        variant = {
-            "file": file,
-            "arguments": trace.arguments,
-            "kernel_calls": forward.kernel_calls,
-            **({"cuda_graph": True} if graphed else {}),
-            "bound": forward.bound,
-        }
-        number = self._variants.setdefault(json.dumps(variant), len(self._variants))
-        numbers = self._regions.setdefault(path, {"parameters": parameters, "variants": []})["variants"]
-        if number not in numbers:
-            numbers.append(number)
-
-    def text(self, structure: Mapping[str, str], kernels: list[str]) -> str:
-        """JSON with one entry a line."""
-        parts = {
-            "kernels": kernels,
-            "regions": self._regions,
-            "variants": list(map(json.loads, self._variants)),
-            "structure": structure,
-            "facts": list(self._facts.items()),
-            "shared": list(self._shared),
-        }
-        blocks = []
-        for name, part in parts.items():
-            keyed = isinstance(part, Mapping)
-            lines = (
-                [json.dumps({key: part[key]})[1:-1] for key in part]
-                if isinstance(part, Mapping)
-                else map(json.dumps, part)
-            )
-            blocks.append(f'"{name}": {"{" if keyed else "["}\n  ' + ",\n  ".join(lines) + f"\n{'}' if keyed else ']'}")
-        return "{\n" + ",\n".join(blocks) + "\n}\n"

@@ -1,33 +1,24 @@
-"""Traces one call of a module, by running it on the real tensors with symbolic sizes.
-
-The forward that results has no effects until its last lines, so any of its checks may miss at any point: what depends
-on a mask's values or on a cache's length can be checked where the original code looked at it.
-"""
+"""Records the torch calls of a forward as steps, while they run on real tensors with symbolic sizes."""
 
 import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kexp.models.regions import rules
 from kexp.models.regions.graph import Graph, Step, Untraceable, leaves, mapped, steps_in
-from kexp.models.regions.outcome import outcome
 from kexp.models.regions.recording import Recording, version
 from kexp.models.regions.sizes import OF_SIZES, Size
 from kexp.models.regions.spelling import function_name, short_name
-from kexp.models.regions.watching import Watcher
-from kexp.runtime.facts import Route, obstacle
 from kexp.runtime.flat import edited
-from kexp.runtime.regions import by_name
 
 # What the checks on arguments and weights settle, or what cannot change a result.
 SETTLED = {
@@ -44,59 +35,9 @@ ENTERED = {"multi_head_attention_forward"}  # written in Python, and worth seein
 ON_HOST = "on host"  # marks the calls that give Python a tensor's value
 
 
-@dataclass(frozen=True)
-class Trace:
-    graph: Graph
-    known: dict[sympy.Symbol, Any]  # what declared symbols must equal
-    arguments: tuple[str, ...]
-    facts: dict[Route, str]
-    shared: list[tuple[Route, Route]]
-    course: tuple[Any, ...]  # the same for two calls that took the same way through the code
-    devices: tuple[torch.device, ...]
-
-    def serves(self, other: "Trace") -> bool:
-        """Whether the call that `other` traced passes this trace's checks."""
-        if self.course != other.course:
-            return False
-        hint, checks = other.graph.hint, [step for step in self.graph.steps if step.detail is OF_SIZES]
-        return hint(self.known) == hint(self.known.values()) and all(
-            eval(step.function.format(*hint(step.args)))  # comparisons of integers, as `Sizes` wrote them
-            for step in checks
-        )
-
-
-def parameters(module: nn.Module) -> list[str]:
-    listed = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    return [parameter.name for parameter in listed if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-
-
-def trace(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], recording: Recording, home: str) -> Trace:
-    """Raises `Untraceable`. The module and the arguments are left as they were."""
-    if reason := obstacle(module):
-        raise Untraceable(f"has {reason}".replace("has training", "is in training"))
-    watcher, arguments = Watcher(recording, home), by_name(parameters(module), args, kwargs)
-    random_state = torch.get_rng_state()
-    try:
-        with watcher.unseen():
-            watcher.state(module, ())
-            for name in sorted(arguments, key=lambda name: not isinstance(arguments[name], Tensor)):
-                watcher.argument(arguments[name], "arguments[{}]", name)
-        with torch.inference_mode(False), torch.no_grad(), _Tracer(recording) as tracer:
-            returned = type(module).forward(module, *args, **kwargs)
-        if tracer.refusal:  # the traced code caught it
-            raise tracer.refusal
-        with watcher.unseen():
-            result, writes = outcome(watcher, returned)
-            recording.steps.extend(writes)
-        if not torch.equal(random_state, torch.get_rng_state()):
-            raise Untraceable("draws random numbers")
-    except Untraceable:
-        raise
-    except Exception as error:  # the module may be anybody's
-        raise Untraceable(f"raised {type(error).__name__} when traced: {error}".splitlines()[0]) from error
-    finally:
-        watcher.restore()
-        torch.set_rng_state(random_state)
+def finish(tracer: "Tracer", result: Any) -> tuple[Graph, dict[sympy.Symbol, Any], tuple[Any, ...]]:
+    """The graph, what its declared symbols must equal, and what tells its control-flow path from another."""
+    recording = tracer.recording
     sizes = recording.sizes
 
     def resolve(leaf: Any) -> Any:
@@ -110,8 +51,7 @@ def trace(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], rec
     checks = [step for step in graph.steps if step.kind == "check" and step.detail is not OF_SIZES]
     read = [(step.function, *map(_constant, leaves(step.args))) for step in checks]
     given = [(step.dtype, len(step.shape), step.detail) for step in graph.steps if step.example is not None]
-    course = (sorted(arguments), tracer.course, read, given, len(sizes.hints))
-    return Trace(graph, known, tuple(arguments), watcher.facts, watcher.shared, course, tuple(recording.devices))
+    return graph, known, (tracer.course, read, given, len(sizes.hints))
 
 
 def _checks_first(steps: list[Step]) -> list[Step]:
@@ -130,7 +70,7 @@ def _constant(leaf: Any) -> Any:
     return leaf.detail if isinstance(leaf, Step) else leaf
 
 
-class _Tracer(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording, self.sizes = recording, recording.sizes
