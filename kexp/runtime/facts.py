@@ -21,7 +21,7 @@ ABSENT = object()
 CONTAINERS = (list, tuple, dict)
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 
-_version, _forward = operator.attrgetter("_version"), operator.attrgetter("forward")
+_forward = operator.attrgetter("forward")
 
 
 def route_text(route: Iterable[str | int]) -> str:
@@ -127,10 +127,6 @@ class Snapshot:
         self._values, self._live = self._read_slots(), list(self._tables.values())
         self._copies = [table.copy() for table in self._live]
         self.tensors = [x for x in found.values() if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
-        self._counted = [tensor for tensor in self.tensors if not tensor.is_inference()]
-        self._storages = [tensor.detach() for tensor in self.tensors]  # while they live, no address is used again
-        self._addresses = list(map(torch.Tensor.data_ptr, self.tensors))
-        self._versions = list(map(_version, self._counted))
 
     def changed(self) -> bool:
         if (made := RemovableHandle.next_id) != self._hooks_made:  # the hook may have gone into a new table
@@ -142,8 +138,6 @@ class Snapshot:
                 or list(map(_forward, self._classes)) != self._forwards
                 or not all(map(operator.is_, self._read_slots(), self._values))
                 or self._live != self._copies
-                or list(map(_version, self._counted)) != self._versions
-                or list(map(torch.Tensor.data_ptr, self.tensors)) != self._addresses
             )
         except (RuntimeError, ValueError):  # two different arrays were compared
             return True

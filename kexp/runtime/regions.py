@@ -19,6 +19,7 @@ from kexp.runtime.facts import ABSENT, Route, Snapshot, follow, route_text
 from kexp.runtime.flat import MAX_KEPT_BYTES, Scratch, served
 from kexp.runtime.graphs import Graphed
 from kexp.runtime.products import Products, Unbindable
+from kexp.runtime.weights import WeightGuard
 
 OTHER_ARGUMENTS = "arguments of a kind that was not traced"
 
@@ -68,8 +69,12 @@ class Variant:
 @dataclass
 class _State:
     snapshot: Snapshot
+    weights: WeightGuard
     ready: dict[Variant, Callable[..., Any] | str] = field(default_factory=dict)  # or why it cannot be
     copies: list[torch.Tensor] = field(default_factory=list)  # of which only the address was bound
+
+    def changed(self) -> bool:
+        return self.snapshot.changed() or self.weights.changed()
 
 
 @dataclass(eq=False)
@@ -106,7 +111,7 @@ class Region:
         if not variants or len(arguments) != len(args) + len(kwargs):
             return self._fall_back(OTHER_ARGUMENTS)
         state = self.state
-        if state is None or state.snapshot.changed():
+        if state is None or state.changed():
             state = self._renew(state)
         if state.snapshot.problem:
             return self._fall_back(state.snapshot.problem)
@@ -145,10 +150,12 @@ class Region:
             if stale is not None:  # regions that are not called must let go of the old weights too
                 stale.ready.clear()
                 for region in self.shared.regions:
-                    if region.state is not None and region.state.snapshot.changed():
+                    if region.state is not None and region.state.changed():
                         region.state = None
-            state = self.state = self.state or _State(Snapshot(self.module, *self.facts()))
-            return state
+            if self.state is None:
+                snapshot = Snapshot(self.module, *self.facts())
+                self.state = _State(snapshot, WeightGuard(snapshot.tensors))
+            return self.state
 
     def _prepare(self, state: _State, variant: Variant) -> Callable[..., Any] | str:
         with self.shared.lock:
