@@ -1,0 +1,27 @@
+"""All that the differential test knows of the compiler."""
+
+from kexp.families import eager, vendor
+from kexp.models import regions
+from kexp.records import Candidate, Workload
+
+REWRITES = regions.REWRITES
+
+
+def compile(model, calls, folder, without=(), largest="model", promote=None):
+    """Traces each `call(model)`, and writes a bundle.
+
+    `promote` says who is to have won the searches: each op's `baseline`, oneDNN for `linear` layers, or `torch` itself.
+    """
+    found = regions.find_regions(model, calls)
+    targets = [target for target in regions.targets(found) if target.op] if promote else []
+    kernels = {}
+    for target in targets:
+        if promote == "torch":
+            kernels[target.label] = None
+        elif promote == "baseline":
+            kernels[target.label] = eager.baseline(Workload(target.op, ()))
+        elif target.op.name == "linear" and target.dtype == "float32":
+            source = vendor.ONEDNN.format(rows=8) + vendor.ONEDNN_KERNELS["linear"]
+            kernels[target.label] = Candidate("torch", "onednn_packed", {"kernel.py": source})
+    rewrites = [rewrite for rewrite in REWRITES if rewrite not in without]
+    regions.write_bundle(folder, regions.generate(found, kernels, rewrites, largest), {})

@@ -1,0 +1,18 @@
+"""A model with a bundle behaves as it does without. `scripts/fuzz` plays many more of these."""
+
+import pytest
+
+from tests.differential.campaign import Campaign
+
+
+@pytest.mark.parametrize(
+    ("seeds", "lean"),
+    [(range(40), True), pytest.param(range(300), False, marks=pytest.mark.full)],
+    ids=["lean", "every fragment"],
+)
+def test_random_models_behave_as_their_eager_twins(seeds, lean):
+    campaign = Campaign(lean, max_shrunk=3).run(seeds, jobs=2)
+    if campaign.groups:
+        pytest.fail(campaign.report(), pytrace=False)
+    assert campaign.share("root modules") > 0.7
+    assert campaign.share("root", "calls") > 0.4
