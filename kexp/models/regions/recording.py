@@ -2,18 +2,31 @@
 
 import numbers
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kexp.models.regions.aliasing import OVERLAPPING, Aliases, may_skip_copy
 from kexp.models.regions.graph import Step, Untraceable
 from kexp.models.regions.sizes import Size, Sizes
 from kexp.runtime.code import LITERALS
 from kexp.runtime.facts import PLAIN_TENSORS, Route
 
+GIVEN = ("python", "weight")  # the kinds of step whose tensors are the caller's
+
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+@dataclass
+class _Binding:
+    tensor: weakref.ref[torch.Tensor]
+    step: Step
+    edits: tuple[int, int]  # of its memory when it was bound: those that were traced, and those that torch counted
+    identity: Step  # the earliest step whose result may be this very object, in the original code
+    may_overlap: bool = False  # several of its elements may have one address
 
 
 class Recording:
@@ -22,8 +35,8 @@ class Recording:
         self.sizes = Sizes(self.steps)
         self.site: Route = ()
         self.devices: dict[torch.device, None] = {}
-        self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], Step, int]] = {}
-        self._given: set[int] = set()  # the addresses of the storages of weights and arguments
+        self.aliases = Aliases()
+        self._tensors: dict[int, _Binding] = {}
         self._from_floats: set[Step] = set()
 
     def add(self, step: Step) -> Step:
@@ -46,7 +59,39 @@ class Recording:
         if tuple(map(self.sizes.hint, step.shape)) != tensor.shape:
             raise Untraceable(f"calls {step.function.__name__} in a way that kexp does not follow")
         self.devices[tensor.device] = None
-        self._tensors[id(tensor)] = weakref.ref(tensor), step, version(tensor)
+        identity = self._tensors[id(tensor)].identity if self.knows(tensor) else step
+        self._tensors[id(tensor)] = _Binding(weakref.ref(tensor), step, self._edits(tensor), identity)
+
+    def bind_result(
+        self, result: torch.Tensor, step: Step, name: str, inputs: list[torch.Tensor], keywords: dict[str, Any]
+    ) -> torch.Tensor:
+        """Returns what the traced code is to get: a tensor stands for one step, so it is never one of the inputs."""
+        same = result if self.knows(result) else None
+        if same is None and inputs and may_skip_copy(name, keywords, inputs[0], result):
+            self.aliases.join(result, same := inputs[0])
+        result = result.detach() if result is same else result
+        self.bind(result, self.add(step))
+        binding, memory = self._tensors[id(result)], self.aliases.memory(result)
+        if same is not None:
+            binding.identity = self._tensors[id(same)].identity
+        if name != "contiguous":
+            viewed = [self._tensors[id(x)] for x in inputs if self.aliases.memory(x) is memory]
+            binding.may_overlap = name in OVERLAPPING or any(other.may_overlap for other in viewed)
+        return result
+
+    def begin_edit(self, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
+        """Refuses an in-place call that a copy cannot stand in for. Every other view of the memory becomes stale."""
+        memory = self.aliases.memory(tensor)
+        if memory.is_given:
+            raise Untraceable("changes an argument or a weight in place, or what may be a view of one")
+        if self._tensors[id(tensor)].may_overlap:
+            raise Untraceable("changes an expanded tensor in place")
+        if any(other is not tensor and self.aliases.memory(other) is memory for other in inputs):
+            raise Untraceable("changes a tensor in place while it reads a view of it")
+        memory.edits += 1
+
+    def _edits(self, tensor: torch.Tensor) -> tuple[int, int]:
+        return self.aliases.memory(tensor).edits, version(tensor)
 
     def weight(self, tensor: torch.Tensor, route: Route) -> torch.Tensor:
         """A tied weight gets a tensor of its own for each route, so that the forward still holds once it is untied."""
@@ -67,26 +112,39 @@ class Recording:
         step.example = tensor
         if tensor.is_floating_point():
             self._from_floats.add(step)
-        if tensor.numel():
-            self._given.add(tensor.untyped_storage().data_ptr())
+        self.aliases.memory(tensor).is_given = True
 
-    def is_given(self, tensor: torch.Tensor) -> bool:
-        """Whether its memory is a weight's or an argument's."""
-        return tensor.untyped_storage().data_ptr() in self._given
+    def compares_identity(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        """Holds the trace to calls in which `a is b` has the answer that it has now."""
+        if a is b:
+            return
+        steps = [self.step(a), self.step(b)]
+        first, second = (self._tensors[id(x)].identity for x in (a, b))
+        if all(step.kind == "python" for step in steps):
+            self.check("{} is not {}", *steps)
+        elif first is second or (first.kind in GIVEN and second.kind in GIVEN):
+            raise Untraceable("asks whether two tensors are one object, which they may be")
+
+    def check_no_attribute(self, tensor: torch.Tensor, name: str) -> None:
+        """Only the caller's tensors can have Python attributes that the traced code did not set."""
+        self.step(tensor)
+        if (identity := self._tensors[id(tensor)].identity).kind in GIVEN:
+            self.check("not hasattr({}, {})", identity, name)
 
     def is_computed(self, step: Step) -> bool:
         """Whether its values depend on floating-point weights or arguments, as those of masks and token ids do not."""
         return step in self._from_floats
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._tensors and self._tensors[id(tensor)][0]() is tensor
+        return id(tensor) in self._tensors and self._tensors[id(tensor)].tensor() is tensor
 
     def step(self, tensor: torch.Tensor) -> Step:
         if not self.knows(tensor):
             raise Untraceable("uses a tensor that is neither an argument nor an attribute")
-        _, step, bound_version = self._tensors[id(tensor)]
-        if version(tensor) != bound_version:
+        binding = self._tensors[id(tensor)]
+        if self._edits(tensor) != binding.edits:
             raise Untraceable("changes a tensor through a view of it")
+        step = binding.step
         step.shape = tuple(map(self.sizes.resolve, step.shape))
         return step
 

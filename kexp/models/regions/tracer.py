@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kexp.models.regions import rules
+from kexp.models.regions.aliasing import CASTS
 from kexp.models.regions.graph import Graph, Step, Untraceable, leaves, mapped, steps_in
 from kexp.models.regions.recording import Recording, version
 from kexp.models.regions.sizes import OF_SIZES, Size
@@ -26,7 +27,6 @@ SETTLED = {
     *("is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested", "is_sparse"),
     *("requires_grad", "grad_fn", "is_leaf", "is_contiguous", "is_inference", "result_type", "hash"),
 }
-CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "cpu"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 READ_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
 VALUE_SHAPED = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
@@ -99,9 +99,9 @@ class Tracer(TorchFunctionMode):
         if any(torch.is_autocast_enabled(device) for device in {x.device.type for x in tensors} - {"meta"}):
             raise Untraceable("runs under autocast")
         in_place = name == "setitem" or name in IN_PLACE_OPERATORS or name.endswith("_") or kwargs.get("inplace")
-        if in_place and self.recording.is_given(args[0]):
-            raise Untraceable("changes an argument or a weight in place")
         recorded = mapped(self.recording.encode, (args, kwargs)) if tensors else None
+        if in_place:
+            self.recording.begin_edit(args[0], tensors)
         versions = list(map(version, tensors))
         real_args, real_kwargs = mapped(self._hint, (args, kwargs))
         result = real_args[0].detach() if name == "data" else func(*real_args, **real_kwargs)  # its edits must count
@@ -119,11 +119,9 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"calls {name}, which has effects beside its result")
         if isinstance(result, Tensor):
             step = self._step(func, name, args, kwargs, tensors, result)
-            result = result.detach() if any(result is tensor for tensor in tensors) else result
-            self.recording.bind(result, self.recording.add(step))
-            return result
+            return self.recording.bind_result(result, step, name, tensors, kwargs)
         if isinstance(result, tuple | list) and all(isinstance(x, Tensor | None) for x in result):
-            return self._several(func, name, args, kwargs, result)
+            return self._several(func, name, args, kwargs, tensors, result)
         return self._number(func, name, args, kwargs, result)
 
     def _hint(self, leaf: Any) -> Any:
@@ -171,7 +169,7 @@ class Tracer(TorchFunctionMode):
             return rules.pointwise(self.sizes, function, args, {k: v for k, v in kwargs.items() if k != "inplace"})
         return Step("call", edited, (func, *args), kwargs)
 
-    def _several(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+    def _several(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor], result: Any) -> Any:
         if name in ("split", "chunk", "unbind") and all(x.is_floating_point() and x.numel() for x in result):
             given = args[1:] if name == "unbind" else args[2:]
             for size in _symbolic(args, kwargs):
@@ -181,12 +179,8 @@ class Tracer(TorchFunctionMode):
             whole = self.recording.add(Step("call", func, args, kwargs))
             self.recording.check("len({}) == {}", whole, len(result))
             steps = [Step("call", operator.getitem, (whole, index)) for index in range(len(result))]
-        if any(self.recording.knows(x) for x in result if x is not None):
-            result = type(result)([x if x is None else x.detach() for x in result])
-        for tensor, step in zip(result, steps, strict=True):
-            if tensor is not None:
-                self.recording.bind(tensor, self.recording.add(step))
-        return result
+        bind, pairs = self.recording.bind_result, zip(result, steps, strict=True)
+        return type(result)([x if x is None else bind(x, step, name, tensors, kwargs) for x, step in pairs])
 
     def _number(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
         """A branch on a mask takes few ways, each of which can be traced. One on activations would rarely repeat."""
