@@ -143,8 +143,9 @@ def _assignments(init):
     """Each attribute's name, and the text of its value."""
     for statement in ast.parse(init).body:
         if isinstance(statement, ast.Assign):
-            sides = (getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value))
-            yield from ((target.attr, ast.unparse(value)) for target, value in zip(*sides, strict=True))
+            left, right = statement.targets[0], statement.value
+            pairs = zip(left.elts, right.elts, strict=True) if isinstance(left, ast.Tuple) else [(left, right)]
+            yield from ((target.attr, ast.unparse(value)) for target, value in pairs)
 
 
 def _indent(text):
