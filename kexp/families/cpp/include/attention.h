@@ -37,6 +37,15 @@ __attribute__((noinline)) bool stage_mask(float* to, const M* mask, int64_t stri
     return reduce_max(visible ? splat(1) : vec{});
 }
 
+template <class T>
+__attribute__((noinline)) bool all_finite(const T* rows, int64_t stride, int count, int64_t size) {
+    ivec unusual = {};
+    for (int row = 0; row < count; row++)
+        for (int64_t d = 0; d < size; d += LANES)
+            unusual |= ~(abs(load(rows + row * stride + d, least(size - d, LANES))) < INF);
+    return !reduce_max(unusual ? splat(1) : vec{});
+}
+
 // One thread's work on blocks of up to PANEL queries of one head. Every buffer is PANEL wide.
 template <class T>
 class QueryBlock {
@@ -86,7 +95,11 @@ class QueryBlock {
 
     // Takes in `keys` keys, for the queries from vector `from` on.
     void attend(int64_t key, int keys, int from, bool diagonal) {
-        if (a.mask.data && !(a.mask.is_boolean ? take_mask<bool>(key, keys) : take_mask<T>(key, keys))) return;
+        const bool hidden = a.mask.data && !(a.mask.is_boolean ? take_mask<bool>(key, keys) : take_mask<T>(key, keys));
+        // A weight of zero still passes on a NaN or an infinity among the hidden keys and values.
+        if (hidden && all_finite(head.k + key * a.k.token, a.k.token, keys, a.size) &&
+            all_finite(head.v + key * a.v.token, a.v.token, keys, a.value_size))
+            return;
         multiply_keys(head.k + key * a.k.token, keys, from);
         for (int v = from; v < vectors; v++) soften(v, key, keys, diagonal);
         multiply_values(head.v + key * a.v.token, keys, from);
