@@ -1,7 +1,7 @@
 """A group of elementwise steps and reductions as a PyTorch function, which the row tracer turns into a kernel."""
 
+import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,25 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kexp import ops
 from kexp.families import program
 from kexp.families.cpp.matrix.epilogue import Epilogue, trace_epilogue
 from kexp.families.program.leading import ALONG_LAST_AXIS
 from kexp.families.program.nodes import Plan
-from kexp.models.regions.graph import Dim, Graph, Step, leaves
+from kexp.models.regions.graph import Dim, Graph, Step
+from kexp.models.regions.recognition import KNOWN, Match, match_op
 from kexp.models.regions.sizes import equal
 from kexp.models.regions.spelling import call_text, short_name
-from kexp.records import OpSpec
-
-# The ops that a formula may turn out to be, by how many whole tensors and how many vectors of weights they take.
-KNOWN = {
-    (1, 0): ("gelu", "gelu_tanh", "softmax"),
-    (2, 0): ("swiglu",),
-    (1, 1): ("rmsnorm",),
-    (1, 2): ("layernorm",),
-    (2, 1): ("add_rmsnorm",),
-    (2, 2): ("add_layernorm",),
-}
 
 
 def role(operand: Step, space: tuple[Dim, ...], graph: Graph) -> str | None:
@@ -51,22 +40,12 @@ def promotes_by_rank(step: Step) -> bool:
 
 
 @dataclass(frozen=True)
-class Match:
-    """The op that a formula computes. Its tensors are the formula's operands in this order."""
-
-    op: OpSpec
-    order: tuple[int, ...]
-    outputs: tuple[int | None, ...]  # which of the op's each of the formula's is, if any
-
-
-@dataclass(frozen=True)
 class Formula:
     """Equal for all groups that compute the same, so that alike layers are traced once and share one kernel."""
 
     text: str
     operands: tuple[tuple[str, torch.dtype], ...]  # each one's role
     width: int
-    numbers: tuple[float, ...]
     names: tuple[str, ...]  # of its steps
 
     @staticmethod
@@ -77,10 +56,9 @@ class Formula:
             lines.append(f"    value{place} = {call_text(step, names.__getitem__)}")
             names[step] = f"value{place}"
         lines.append(f"    return {', '.join(names[step] for step in outputs)}")
-        numbers = [x for step in members for x in leaves((step.args, step.kwargs)) if isinstance(x, float)]
         operands = tuple((kind, step.dtype) for step, kind in roles.items() if step.dtype)
         spelled = tuple(dict.fromkeys(short_name(step.function) for step in members))
-        return Formula("\n".join(lines), operands, width, tuple(numbers), spelled)
+        return Formula("\n".join(lines), operands, width, spelled)
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -88,9 +66,13 @@ class Formula:
 
     @property
     def label(self) -> str:
-        match = recognise(self)
-        eps = f", eps {match.op.options['eps']:g}" if match and match.op.options else ""
-        return f"{match.op.name if match else '+'.join(self.names)} {self.width}{eps}"
+        """Labels choose kernels, so only a formula that is an op has that op's."""
+        if match := recognise(self):
+            eps = f", eps {match.op.options['eps']:g}" if match.op.options else ""
+            return f"{match.op.name} {self.width}{eps}"
+        name = "+".join(self.names)
+        is_taken = any(name in names for names in KNOWN.values())
+        return f"{name}-like {self.width}" if is_taken else f"{name} {self.width}"
 
     def shapes(self) -> list[tuple[int, ...]]:
         by_role = {"element": (3 if self.width != 3 else 5, self.width), "column": (self.width,), "scalar": ()}
@@ -130,26 +112,10 @@ def epilogue(formula: Formula) -> Epilogue | None:
 
 @functools.lru_cache(maxsize=1024)
 def recognise(formula: Formula) -> Match | None:
-    """By what it gives on random rows, however it is spelled."""
-    roles = [kind for kind, _ in formula.operands]
-    whole, vectors = ([place for place, kind in enumerate(roles) if kind == wanted] for wanted in ("element", "column"))
-    rounding = max(torch.finfo(dtype).eps for _, dtype in formula.operands) if "float16" in formula.text else 2e-6
-    for name in KNOWN.get((len(whole), len(vectors)), ()) if "scalar" not in roles else ():
-        op, generator = ops.load(OpSpec(name)), torch.Generator().manual_seed(0)
-        for options in [{"eps": eps} for eps in formula.numbers if eps > 0] if vectors else [{}]:
-            spread = options["eps"] ** 0.5 if options else 2.0  # where eps shows most
-            values = [
-                torch.randn(shape, generator=generator) * (spread if shape[1:] else 1) for shape in formula.shapes()
-            ]
-            results = [result.float() for result in ops.as_tuple(formula.function(*values))]
-            for first, second in itertools.product(itertools.permutations(whole), itertools.permutations(vectors)):
-                expected = ops.as_tuple(op.baseline(*(values[place] for place in first + second), *options.values()))
-                outputs = tuple(_place_among(expected, result, 4 * rounding) for result in results)
-                if 0 in outputs:
-                    return Match(OpSpec(name, options), first + second, outputs)
-    return None
-
-
-def _place_among(expected: Sequence[torch.Tensor], result: torch.Tensor, tolerance: float) -> int | None:
-    near = [x.shape == result.shape and bool((x - result).norm() < tolerance * x.norm()) for x in expected]
-    return near.index(True) if any(near) else None
+    """The op that the formula is, with an order that counts the formula's own operands."""
+    if (plan := row_plan(formula)) is None:
+        return None
+    [stage] = plan.stages
+    if (match := match_op(stage.program, formula.width)) is None:
+        return None
+    return dataclasses.replace(match, order=tuple(plan.parameters.index(stage.tensors[place]) for place in match.order))

@@ -48,7 +48,7 @@ def targets(found: Regions) -> list[Target]:
                 owners[step] = owners[step.args[0]]
                 continue
             target, arguments = _describe(step, args)
-            owners[step] = target = by_label.setdefault(target.label, target)
+            owners[step] = target = _merged(by_label.setdefault(target.label, target), target)
             shape = tuple(ops.load(target.op).shape_of(*arguments) if target.op else getattr(result, "shape", ()))
             target.shapes.setdefault(example.call, Counter())[shape] += example.repeats
             target.sites += () if (site := ".".join(map(str, step.site))) in target.sites else (site,)
@@ -61,6 +61,14 @@ def targets(found: Regions) -> list[Target]:
             if owner := owners.get(twins[step]):
                 owner.eager_ns[example.call] = owner.eager_ns.get(example.call, 0) + elapsed_ns * example.repeats
     return list(by_label.values())
+
+
+def _merged(first: Target, other: Target) -> Target:
+    """The first target with a label stands for all. The label has no dtype, and a kernel is validated for one."""
+    if first.op and first.dtype != other.dtype:
+        first.op, first.reason = None, f"it runs in both {first.dtype} and {other.dtype}, so its kernel is not tuned"
+        first.arguments.clear()
+    return first
 
 
 def _replay(graph: Graph) -> Iterator[tuple[Step, tuple[Any, ...], Any, int]]:
