@@ -5,7 +5,7 @@ Each takes a graph that is its own to change, and returns the graph to go on wit
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,10 @@ from kexp.models.regions.graph import Graph, Step, replaced
 from kexp.models.regions.sizes import same_shape
 from kexp.models.regions.spelling import short_name
 from kexp.runtime.flat import rotated
+
+MAX_SCALE = 2.0**24  # past this or its inverse, it matters where the scores overflow or underflow
+# Rounded to half precision, a score is lost beside a bias in this range. The kernels add in float32, and would keep it.
+ROUNDS_SCORES_AWAY = "(({0}.amax(-1) < -1000) & ({0}.amax(-1).float() > -1e30)).any()"
 
 
 def source(step: Step) -> Step:
@@ -41,8 +45,13 @@ def drop_no_ops(graph: Graph) -> Graph:
 
 
 def _operands(step: Step, *names: str) -> tuple[Any, ...]:
-    """The arguments of a plain arithmetic step with one of these names, and none for any other step."""
-    return step.args if step.kind == "pointwise" and not step.kwargs and short_name(step.function) in names else ()
+    """The arguments of a plain arithmetic step with one of these names, and none for any other step.
+
+    `alpha` and `rounding_mode` come as keywords or as a third argument. A custom op may have any name.
+    """
+    is_plain = step.kind == "pointwise" and not step.kwargs and len(step.args) <= 2
+    is_builtin = not isinstance(step.function, torch._ops.OpOverloadPacket)
+    return step.args if is_plain and is_builtin and short_name(step.function) in names else ()
 
 
 def _scaled(step: Step) -> tuple[Step, float] | None:
@@ -88,53 +97,79 @@ def _turns(step: Step, x: Step) -> bool:
     return cuts == [(x, 3, 0, width // 2), (x, 3, width // 2, width // 2)]
 
 
+class _Scores(NamedTuple):
+    """`matmul * scale + sum(biases)`. A boolean bias is true where the score is -inf, and stands alone."""
+
+    matmul: Step
+    scale: float
+    biases: tuple[Step, ...]
+
+
 def find_attention(graph: Graph) -> Graph:
     """`softmax(q @ k.T * scale + biases) @ v`, where nothing else reads the scores or the weights.
 
     In place of the biases, the scores may be filled with -inf.
     """
-    users, steps = graph.users(), []
+    users, steps = graph.users(), list[Step]()
     for step in graph.steps:
-        if step.kind == "matmul" and len(step.shape) == 4 and (found := _attention_parts(step, users)):
-            scores, scale, biases = found
-            (q, keys), v = scores.args, step.args[1]
+        if step.kind == "matmul" and (scores := _attention_scores(step, users)):
+            (q, keys), v = scores.matmul.args, step.args[1]
             shape = (*keys.shape[:2], keys.shape[3], keys.shape[2])
             steps.append(k := Step("permute", Tensor.permute, (keys, (0, 1, 3, 2)), {}, shape, keys.dtype))
             k = keys.args[0] if keys.kind == "permute" and keys.args[1] == k.args[1] else k
-            mask = biases[0] if biases else None
-            if mask and mask.dtype is torch.bool:
-                steps.append(mask := Step("call", Tensor.logical_not, (mask,), {}, mask.shape, torch.bool))
-            if len(biases) > 1:  # they may broadcast along different axes
-                steps.append(mask := Step("call", Tensor.expand, (mask, scores.shape), {}, scores.shape, q.dtype))
-            for bias in biases[1:]:
-                steps.append(mask := Step("call", Tensor.add, (mask, bias), {}, scores.shape, q.dtype))
+            mask = _mask(scores, steps)
+            if mask and mask.dtype in (torch.bfloat16, torch.float16) and graph.device.type == "cpu":
+                steps.append(Step("check", f"not {ROUNDS_SCORES_AWAY}", (mask,)))
             step.become("attention", F.scaled_dot_product_attention, q, k, v, mask)
-            step.kwargs = {"is_causal": False, "scale": float(scale), "enable_gqa": False}
+            step.kwargs = {"is_causal": False, "scale": scores.scale, "enable_gqa": False}
         steps.append(step)
     return dataclasses.replace(graph, steps=steps).pruned()
 
 
-def _attention_parts(product: Step, users: dict[Step, list[Step]]) -> tuple[Step, float, list[Step]] | None:
-    weights, v = product.args
-    if weights.function is not Tensor.softmax or len(weights.args) > 2 or len(users[weights]) > 1:
+def _attention_scores(output: Step, users: dict[Step, list[Step]]) -> _Scores | None:
+    weights, v = output.args
+    is_softmax = weights.kind == "reduction" and weights.function is Tensor.softmax and weights.args[1:] == (-1,)
+    if not is_softmax or len(users[weights]) > 1 or not (scores := _scores(weights.args[0], users, 1.0, ())):
         return None
-    step, scale, biases = weights.args[0], 1.0, list[Step]()
-    while len(users[step]) == 1 and same_shape(step.shape, weights.shape) and step.kind in ("pointwise", "shaped"):
-        filled = any(bias.dtype is torch.bool for bias in biases)
-        if scaled := _scaled(step):
-            step, scale = scaled[0], scale * scaled[1]
-        elif step.function is Tensor.masked_fill and step.args[2] == -math.inf and scale > 0 and not biases:
-            step, biases = step.args[0], [step.args[1]]
-        elif scale == 1 and not filled and _pairs(step, "add") and step.args[1].dtype is step.dtype:
-            step, biases = step.args[0], [step.args[1], *biases]
-        else:
-            return None
-    if step.kind != "matmul" or len(users[step]) > 1 or not same_shape(step.shape, weights.shape):
+    q, keys = scores.matmul.args
+    if any(len(x.shape) != 4 or 0 in x.shape or not same_shape(x.shape[:2], output.shape[:2]) for x in (q, keys, v)):
         return None
-    q, keys = step.args
-    alike = all(len(x.shape) == 4 and same_shape(x.shape[:2], product.shape[:2]) for x in (q, keys, v))
-    static = alike and all(isinstance(dim, int) for dim in (q.shape[1], q.shape[3], v.shape[3]))
-    return (step, scale, biases) if static and q.dtype is v.dtype and math.isfinite(scale) else None
+    is_static = all(isinstance(dim, int) for dim in (q.shape[1], q.shape[3], v.shape[3]))
+    fits = same_shape(scores.matmul.shape, weights.shape) and all(len(bias.shape) > 1 for bias in scores.biases)
+    return scores if is_static and fits and all(x.dtype is q.dtype for x in (weights, v, output)) else None
+
+
+def _scores(step: Step, users: dict[Step, list[Step]], scale: float, biases: tuple[Step, ...]) -> _Scores | None:
+    """Follows the scores back to their matmul. `scale` and `biases` are those of the steps after this one."""
+    if len(users[step]) > 1 or not 1 / MAX_SCALE <= abs(scale) <= MAX_SCALE:
+        return None
+    if step.kind == "matmul":
+        return _Scores(step, scale, biases)
+    if scaled := _scaled(step):
+        return _scores(scaled[0], users, scale * scaled[1], biases)
+    if step.kind == "shaped" and step.function is Tensor.masked_fill:
+        x, hidden, value = step.args
+        is_mask = value == -math.inf and hidden.dtype is torch.bool
+        return _scores(x, users, scale, (hidden,)) if is_mask and scale > 0 and not biases else None
+    match _operands(step, "add"):
+        case (Step() as left, Step() as right) if scale == 1 and left is not right:
+            if all(x.dtype is step.dtype for x in (left, right, *biases)):
+                return _scores(left, users, scale, (right, *biases)) or _scores(right, users, scale, (left, *biases))
+    return None
+
+
+def _mask(scores: _Scores, steps: list[Step]) -> Step | None:
+    """The biases as the one mask that SDPA takes. Appends the steps that make it."""
+    if not scores.biases:
+        return None
+    (mask, *others), shape = scores.biases, scores.matmul.shape
+    if mask.dtype is torch.bool:
+        steps.append(mask := Step("call", Tensor.logical_not, (mask,), {}, mask.shape, torch.bool))
+    if others:  # they may broadcast along different axes
+        steps.append(mask := Step("call", Tensor.expand, (mask, shape), {}, shape, mask.dtype))
+    for bias in others:
+        steps.append(mask := Step("call", Tensor.add, (mask, bias), {}, shape, mask.dtype))
+    return mask
 
 
 def share_heads(graph: Graph) -> Graph:
