@@ -1,6 +1,7 @@
 """What generated forwards use while they run, beside torch and their kernels."""
 
 import ctypes
+import itertools
 import mmap
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,20 +13,48 @@ from kexp.runtime.facts import PLAIN_TENSORS
 
 MAX_KEPT_BYTES = 256 << 20  # one very large call should not hold its memory for ever
 MAPPED_BYTES = 32 << 20  # from this size on, glibc asks the system for new pages every time
+EMPTY = "no kernel takes an empty tensor"
+_HAS_NAMES = hasattr(torch.Tensor, "has_names")  # torch 2.13 has no named tensors
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
 
 
-def fits(value: Any, dtype: torch.dtype, rank: int, device: torch.device) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor whose values are what a kernel would read at its address."""
     return (
         type(value) in PLAIN_TENSORS
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_neg() or value.is_conj() or (_HAS_NAMES and value.has_names()))
+        and bool(_has_address(value) or value.is_meta or not value.numel())
+    )
+
+
+def _has_address(tensor: torch.Tensor) -> bool:
+    """Neither a lazy tensor of zeros has one, nor one whose storage was freed, as sharded training does."""
+    try:
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def fits(value: Any, dtype: torch.dtype, rank: int, device: torch.device) -> bool:
+    return (
+        is_plain(value)
         and value.dtype is dtype
         and value.dim() == rank
         and value.device == device
         and not (value.requires_grad and torch.is_grad_enabled())
     )
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """Whether its axes lie in memory in their own order, with or without gaps."""
+    if tensor.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))
 
 
 def exactly(value: Any, expected: Any) -> bool:
@@ -42,18 +71,35 @@ def served(kernel: Callable[..., Any], *args: Any) -> Any:
 
 def fresh_address(tensor: torch.Tensor) -> int:
     """Of a tensor that a kernel is about to fill. A large one gets huge pages, and so a 512th of the page faults."""
-    address = tensor.data_ptr()
-    if tensor.nbytes >= MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    address, nbytes = tensor.data_ptr(), tensor.nbytes
+    if not nbytes:
+        raise ValueError(EMPTY)
+    if nbytes >= MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
-        _madvise(address + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)  # only advice, so it may fail
+        _madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)  # only advice, so it may fail
     return address
 
 
-def edited(function: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def edited(function: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     """An in-place operation done on a copy, so that every value of a flat forward is written once."""
-    copy = tensor.clone()
+    strides = tensor.stride()
+    copy = tensor.clone() if 0 in strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
     function(copy, *args, **kwargs)
     return copy
+
+
+def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def as_inference(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a forward that runs under `torch.inference_mode()` returns it."""
+    if tensor.is_inference():
+        return tensor
+    with torch.inference_mode():
+        return tensor.new_empty(0).set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
 
 def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -81,9 +127,11 @@ class Scratch:
         self.nbytes = 0
 
     def address(self, slot: int, nbytes: int) -> int:
+        if nbytes <= 0:
+            raise ValueError(EMPTY)
         held = self._slots.get(slot)
         if held is None or held[0] < nbytes:
-            self.nbytes += nbytes - (held[0] if held else 0)
             memory = torch.empty(nbytes, dtype=torch.uint8)
+            self.nbytes += nbytes - (held[0] if held else 0)
             held = self._slots[slot] = (nbytes, fresh_address(memory), memory)
         return held[1]

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import PLAIN_TENSORS
-from kexp.runtime.flat import rebuild
+from kexp.runtime.flat import is_plain, rebuild
 
 MAX_GRAPHS = 8  # of one forward, since each keeps its inputs and outputs. Later shapes run the forward itself.
 
@@ -60,7 +59,7 @@ class Graphed:
         with _lock:
             _streams[device].move_to(torch.cuda.current_stream(device))
             for kept, given in zip(capture.inputs, tensors.values(), strict=True):
-                kept.copy_(given.detach())
+                _unexpanded(kept).copy_(_unexpanded(given.detach()))
             capture.graph.replay()
             return _cloned(capture.result, {})
 
@@ -84,7 +83,7 @@ class Graphed:
         streams.move_to(streams.side)
         # Tensors made in inference mode could not be filled by a later call outside it.
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(streams.side):
-            copies: dict[int, Any] = {}
+            copies: dict[Any, Any] = {identity: _with_same_strides(tensor) for identity, tensor in tensors.items()}
             kept, graph = _cloned(arguments, copies), torch.cuda.CUDAGraph()
             self._forward(kept, *rest)  # libraries allocate a workspace when they first meet a stream
             streams.side.synchronize()
@@ -99,10 +98,10 @@ class Graphed:
 
 def _key(value: Any, tensors: dict[int, torch.Tensor]) -> Any:
     """All of a call but the values in its tensors, which are collected. Any other object makes the forward miss."""
-    if type(value) in PLAIN_TENSORS:
+    if is_plain(value):
         tensors[id(value)] = value
         needs_gradient = value.requires_grad and torch.is_grad_enabled()
-        return list(tensors).index(id(value)), value.shape, value.dtype, value.device, value.layout, needs_gradient
+        return list(tensors).index(id(value)), value.shape, value.stride(), value.dtype, value.device, needs_gradient
     if type(value) is dict:
         return dict, *((name, _key(item, tensors)) for name, item in value.items())
     if type(value) in (tuple, list):
@@ -110,14 +109,28 @@ def _key(value: Any, tensors: dict[int, torch.Tensor]) -> Any:
     return type(value), value if type(value) in LITERALS else None
 
 
-def _cloned(value: Any, copies: dict[int, Any]) -> Any:
-    """A copy, with tensors of its own, of whatever a flat forward can build."""
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor without the axes along which it is expanded, since torch refuses to write to those."""
+    sizes = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(sizes, tensor.stride())
+
+
+def _with_same_strides(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    _unexpanded(copy).copy_(_unexpanded(tensor.detach()))
+    return copy
+
+
+def _cloned(value: Any, copies: dict[Any, Any]) -> Any:
+    """A copy of whatever a flat forward can build. Its tensors keep their strides, and share memory as they did."""
     if isinstance(value, (*LITERALS, type)):
         return value
     if id(value) not in copies:
         cls = type(value)
         if isinstance(value, torch.Tensor):
-            copy: Any = value.detach().clone()
+            if (storage := value.untyped_storage()) not in copies:
+                copies[storage] = storage.clone()
+            copy: Any = value.new_empty(0).set_(copies[storage], value.storage_offset(), value.shape, value.stride())
         elif isinstance(value, tuple | list):
             copy = getattr(cls, "_make", cls)([_cloned(item, copies) for item in value])
         else:

@@ -20,15 +20,17 @@ class Memory:
     """All the storages that may be one storage in another call."""
 
     is_given: bool = False  # an argument's or a weight's
+    is_inference: bool = False  # the traced code made it under `torch.inference_mode()`
     edits: int = 0
 
 
 class Aliases:
     def __init__(self) -> None:
+        self.in_inference_mode = False
         self._memories = weakref.WeakKeyDictionary[UntypedStorage, Memory]()
 
     def memory(self, tensor: Tensor) -> Memory:
-        return self._memories.setdefault(tensor.untyped_storage(), Memory())
+        return self._memories.setdefault(tensor.untyped_storage(), Memory(is_inference=self.in_inference_mode))
 
     def join(self, copy: Tensor, source: Tensor) -> None:
         self._memories[copy.untyped_storage()] = self.memory(source)

@@ -6,6 +6,7 @@ import torch
 
 from kexp.models.regions.finding import Region
 from kexp.models.regions.graph import Step
+from kexp.models.regions.recording import OF_OBJECT
 from kexp.models.regions.spelling import short_name
 from kexp.models.regions.tracer import ON_HOST
 from kexp.models.regions.tracing import Trace
@@ -19,7 +20,9 @@ def is_captured(region: Region, trace: Trace) -> bool:
     """Only a whole model or stack repays the copies of its inputs and outputs, and the memory that it keeps."""
     is_large = region.size == "model" or (region.size == "layer" and not region.path)
     on_one_gpu = [device.type for device in trace.devices] == [DEVICE]
-    return is_large and on_one_gpu and not any(map(_needs_the_host, trace.graph.steps))
+    if not is_large or not on_one_gpu or trace.graph.returns_given:  # a replay returns copies
+        return False
+    return not any(map(_needs_the_host, trace.graph.steps))
 
 
 def hides_a_graph(region: Region, regions: Sequence[Region]) -> bool:
@@ -31,7 +34,7 @@ def hides_a_graph(region: Region, regions: Sequence[Region]) -> bool:
 
 def _needs_the_host(step: Step) -> bool:
     if step.kind == "check":  # the class of an argument, such as a cache, whose contents the graph's key leaves out
-        return any(x.kind == "bound" for x in step.inputs)
+        return step.detail is OF_OBJECT or any(x.kind in ("bound", "weight") for x in step.inputs)
     if step.kind == "bound":  # a part of the module, which a result must hold itself and not a copy of
         return step.detail[0] == "value"
     if step.kind != "call":

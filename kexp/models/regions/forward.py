@@ -11,7 +11,7 @@ from kexp.models.regions.formulas import epilogue, row_plan
 from kexp.models.regions.graph import VIEWS, Dim, Graph, Step
 from kexp.models.regions.kernels import Kernels
 from kexp.models.regions.layouts import Dims, Layout, dense_strides, is_dense, viewed
-from kexp.models.regions.listing import MISS, Listing
+from kexp.models.regions.listing import MISS, Line, Listing
 from kexp.models.regions.sizes import equal, plain, same_shape
 from kexp.models.regions.spelling import call_text, dim_text, value_text
 from kexp.runtime.facts import Route
@@ -32,10 +32,10 @@ def write_forward(
     for step in graph.steps:
         if step.kind in ("product", "rows", "attend", "rotate"):
             getattr(writer, step.kind)(step)
-        elif step.kind not in (*VIEWS, "weight", "bound", "output", "write"):
+        elif step.kind == "replica" or step.kind not in (*VIEWS, "weight", "bound", "output", "write"):
             writer.statement(step)
-    writes = [call_text(step, writer.escaping) for step in graph.steps if step.kind == "write"]
-    for text in (*writes, f"return {value_text(graph.result, writer.escaping)}"):
+    writes = [call_text(step, writer.name) for step in graph.steps if step.kind == "write"]
+    for text in (*writes, f"return {value_text(graph.result, writer.name)}"):
         writer.listing.add(text)
     return Forward(*writer.listing.finish(reuse_buffers), dict(writer.calls))
 
@@ -61,13 +61,12 @@ class _Writer:
             return listing.require(call_text(step, self.name))
         if step.kind == "promoted":
             self.calls[step.detail] += 1
-        builds = step.kind == "python" and step.dtype is None
-        expression = call_text(step, self.escaping if builds else self.name)
+        expression = call_text(step, self.name)
         symbols = [symbol.name for symbol in step.declares]
         if step.dtype is None and symbols:
-            listing.add(f"{symbols[0]} = {expression}", *symbols)
+            listing.lines.append(Line(f"{symbols[0]} = {expression}", (*symbols,), may_raise=step.may_raise))
         else:
-            name = self._names[step] = listing.let(expression)
+            name = self._names[step] = listing.let(expression, may_raise=step.may_raise)
             if step.kind == "python" and step.dtype is not None:
                 listing.add(f"if not fits{self._text((step, step.dtype, len(step.shape), step.detail))}: {MISS}")
             if symbols:
@@ -81,7 +80,17 @@ class _Writer:
         return None
 
     def name(self, step: Step) -> str:
-        """The variable that holds the step's value. A view is made only now, when torch turns out to need it."""
+        """The variable that holds the step's value, with eager's strides if they can be observed."""
+        tensor, layout = self._as_made(step), self._layouts.get(step)
+        is_buffer = layout is not None and layout.is_buffer and layout.base == tensor
+        if step.strides is None or (layout and is_buffer and same_shape(layout.strides, step.strides)):
+            return tensor
+        if not is_buffer and is_dense(step.shape, step.strides):
+            return self.listing.once(f"{tensor}.contiguous()")
+        return self.listing.once(f"restrided({tensor}, {self._text(step.strides)})")
+
+    def _as_made(self, step: Step) -> str:
+        """A view is made only now, when torch turns out to need it."""
         if step.kind == "weight":
             return self.listing.bind(_route_name(step.detail), "value", step.detail)
         if step.kind == "bound":
@@ -97,15 +106,6 @@ class _Writer:
                 self._names[step] = self.listing.once(call_text(step, self.name))
         return self._names[step]
 
-    def escaping(self, step: Step) -> str:
-        """What leaves the region is contiguous if it was so before, since the caller may take views of it."""
-        name = self.name(step)
-        if step.dtype is None or step.kind in ("python", "weight") or not step.was_contiguous:
-            return name
-        layout = self._layouts.get(step)
-        is_whole = layout and layout.is_buffer and is_dense(step.shape, layout.strides)
-        return name if is_whole else self.listing.once(f"{name}.contiguous()")
-
     def _text(self, value: Any) -> str:
         return value_text(value, self.name)
 
@@ -117,7 +117,7 @@ class _Writer:
                 base = self.listing.bind(_route_name(step.detail), "address", step.detail, "_at").removesuffix("_at")
                 self._layouts[step] = Layout(base, dense_strides(step.shape))
             else:
-                self._layouts[step] = self._view_layout(step) or self._copied(self.name(step), step.shape)
+                self._layouts[step] = self._view_layout(step) or self._copied(self._as_made(step), step.shape)
         return self._layouts[step]
 
     def _view_layout(self, step: Step) -> Layout | None:
@@ -213,6 +213,8 @@ class _Writer:
         tensors = [part for address, strides in map(self._strided, (q, k, v)) for part in (address, *strides[:3])]
         masking = self._mask(mask, (batch, heads, queries, k.shape[2])) if mask else (0, False, 0, 0, 0)
         strides = (queries * heads * size, size, heads * size, 1)  # token by token, as the next product reads it
+        if step.strides and step.strides[-1] == 1:
+            strides = step.strides
         scale = q.shape[3] ** -0.5 if step.kwargs["scale"] is None else float(step.kwargs["scale"])
         self._call(
             (step.detail,),

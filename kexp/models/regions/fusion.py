@@ -74,9 +74,8 @@ def place_kernels(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
 
 def copy_for_norms(graph: Graph) -> Graph:
     """torch's layer norm copies a strided input, so kernels may too. A transposed residual stream then ends there."""
-    users = graph.users()
-    for x in (step.args[0] for step in graph.steps if step.function is F.layer_norm):
-        x.was_contiguous |= not any(user.kind in ("python", "write") for user in users[x])
+    for x in (step.args[0] for step in graph.steps if step.function is F.layer_norm and step.kind == "reduction"):
+        x.was_contiguous |= x.strides is None  # or it would have to be copied back
     return graph
 
 
@@ -134,13 +133,13 @@ def merge_products(graph: Graph) -> Graph:
 
 
 def _only_heads_use(step: Step, users: dict[Step, list[Step]]) -> bool:
-    """Whether the value goes only to steps that take strided tensors with no copy, and not to the region's caller."""
-    return all(
+    """Whether the value goes only to steps that take strided tensors with no copy, and nobody observes its strides."""
+    return step.strides is None and all(
         _only_heads_use(user, users)
         if user.kind in (*VIEWS, "same")
         else user.kind not in ("product", "pointwise", "reduction")
         for user in users[step]
-    ) and not any(user.kind in ("python", "write") and step.was_contiguous for user in users[step])
+    )
 
 
 @dataclass(eq=False)

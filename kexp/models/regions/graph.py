@@ -23,8 +23,9 @@ Dim = Any  # an int, or a polynomial in the symbols that steps declare
 #   same       a call that returns its input
 #   pointwise, reduction, lookup, cat, linear, matmul, attention, and the views: calls whose shape follows from a rule
 #   shaped     any other such call, which no row kernel takes in
+#   replica    a view whose strides or aliasing can be observed, which torch makes as the model spelled it
 # Rewrites add `rope`, `rows` with an `output` for each result, and `product`, `attend`, `rotate` and `promoted`.
-VIEWS = ("reshape", "permute", "narrow", "expand", "contiguous")
+VIEWS = ("reshape", "permute", "narrow", "expand", "contiguous", "replica")
 
 _SEQUENCES = (tuple, list)
 
@@ -44,8 +45,10 @@ class Step:
     declares: tuple[sympy.Symbol, ...] = ()  # its sizes, or the integer that it is
     detail: Any = None
     site: Route = ()  # the inner module that made the call
-    was_contiguous: bool = True
+    was_contiguous: bool = True  # in the example; it says what is worth a kernel, never what is correct
     example: torch.Tensor | None = None  # for weights and arguments
+    strides: tuple[Dim, ...] | None = None  # eager's, where they can be observed; torch must see the value with them
+    may_raise: bool = False  # on values or sizes that pass every check, so it runs even if nothing uses it
 
     @property
     def inputs(self) -> list["Step"]:
@@ -54,6 +57,7 @@ class Step:
     def become(self, kind: str, function: Any, *args: Any, detail: Any = None) -> None:
         """Computes the same value another way, so that no user of this step need change."""
         self.kind, self.function, self.args, self.kwargs, self.detail = kind, function, args, {}, detail
+        self.may_raise = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Graph:
     result: Any  # steps and constants, in tuples
     hints: dict[sympy.Symbol, int]  # each symbol's value in the traced call
     device: torch.device
+    returns_given: bool = False  # a result may share memory with an argument or a weight
 
     def copy(self) -> "Graph":
         twins: dict[Step, Step] = {}
@@ -74,7 +79,7 @@ class Graph:
         """Without the steps that nothing needs."""
         needed = set(steps_in([self.result]))
         for step in reversed(self.steps):
-            if step in needed or step.declares or step.kind in ("check", "write"):
+            if step in needed or step.declares or step.may_raise or step.kind in ("check", "write"):
                 needed.update([step, *step.inputs])
         return dataclasses.replace(self, steps=[step for step in self.steps if step in needed])
 

@@ -19,7 +19,8 @@ s<n> and n<n> are sizes, and t<n> other values. t<n>_at is a tensor's address, a
 import torch
 import torch.nn.functional as F
 
-from kexp.runtime.flat import edited, exactly, fits, fresh_address, rebuild, rotated
+from kexp.runtime.flat import as_inference, edited, exactly, fits, fresh_address, is_row_major, rebuild
+from kexp.runtime.flat import restrided, rotated
 
 CPU = torch.device("cpu")
 
@@ -33,6 +34,7 @@ class Line:
     text: str
     defines: tuple[str, ...] = ()  # a line that defines nothing is there for its effect
     nbytes: str = ""  # where it allocates a kernel's result
+    may_raise: bool = False  # so it stays even if nothing uses what it defines
 
 
 class Listing:
@@ -56,9 +58,9 @@ class Listing:
             self._required.add(condition)
             self.add(f"if not ({condition}): {MISS}")
 
-    def let(self, expression: str, prefix: str = "t") -> str:
+    def let(self, expression: str, prefix: str = "t", may_raise: bool = False) -> str:
         name = self.fresh(prefix)
-        self.add(f"{name} = {expression}", name)
+        self.lines.append(Line(f"{name} = {expression}", (name,), may_raise=may_raise))
         return name
 
     def once(self, expression: str, prefix: str = "t") -> str:
@@ -84,7 +86,7 @@ class Listing:
         needed: set[str] = set()
         kept = []
         for line in reversed(self.lines):
-            if not line.defines or not needed.isdisjoint(line.defines):
+            if line.may_raise or not line.defines or not needed.isdisjoint(line.defines):
                 needed.update(WORD.findall(line.text))
                 kept.append(line)
         bound = [name for name in self._bound if name in needed]

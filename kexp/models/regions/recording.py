@@ -11,13 +11,31 @@ from kexp.models.regions.aliasing import OVERLAPPING, Aliases, may_skip_copy
 from kexp.models.regions.graph import Step, Untraceable
 from kexp.models.regions.sizes import Size, Sizes
 from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import PLAIN_TENSORS, Route
+from kexp.runtime.facts import Route
+from kexp.runtime.flat import is_plain
 
 GIVEN = ("python", "weight")  # the kinds of step whose tensors are the caller's
+OF_OBJECT = "of the object"  # marks the checks that read more of a tensor than its sizes and values
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    if not is_plain(tensor):
+        raise Untraceable("uses a tensor that is sparse, nested, of a subclass, or not stored as its values")
 
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+@dataclass
+class Original:
+    """The call behind a step, as the model spelled it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    returns_input: bool = False  # the very object, at any size
+    is_edit: bool = False  # in place, so the result keeps the strides of the first input
 
 
 @dataclass
@@ -36,6 +54,10 @@ class Recording:
         self.site: Route = ()
         self.devices: dict[torch.device, None] = {}
         self.aliases = Aliases()
+        self.originals: dict[Step, Original] = {}
+        self.strides: dict[Step, tuple[int, ...]] = {}  # in the example
+        self.inference_steps: set[Step] = set()  # whose results are inference tensors in any caller's mode
+        self.given_steps: set[Step] = set()  # whose memory may be an argument's or a weight's
         self._tensors: dict[int, _Binding] = {}
         self._from_floats: set[Step] = set()
 
@@ -51,9 +73,13 @@ class Recording:
 
     def bind(self, tensor: torch.Tensor, step: Step) -> None:
         """From now on the tensor stands for the step. Where no rule gave the step a shape, its sizes are symbols."""
-        if type(tensor) not in PLAIN_TENSORS or tensor.layout is not torch.strided or tensor.is_nested:
-            raise Untraceable("uses a tensor that is sparse, nested or of a subclass")
+        require_plain(tensor)
         step.dtype, step.was_contiguous = tensor.dtype, tensor.is_contiguous()
+        self.strides[step] = tensor.stride()
+        if (memory := self.aliases.memory(tensor)).is_given:
+            self.given_steps.add(step)
+        elif memory.is_inference:
+            self.inference_steps.add(step)
         if step.kind in ("python", "call"):
             step.shape = self.sizes.declare(step, tensor.shape)
         if tuple(map(self.sizes.hint, step.shape)) != tensor.shape:
@@ -66,6 +92,7 @@ class Recording:
         self, result: torch.Tensor, step: Step, name: str, inputs: list[torch.Tensor], keywords: dict[str, Any]
     ) -> torch.Tensor:
         """Returns what the traced code is to get: a tensor stands for one step, so it is never one of the inputs."""
+        require_plain(result)
         same = result if self.knows(result) else None
         if same is None and inputs and may_skip_copy(name, keywords, inputs[0], result):
             self.aliases.join(result, same := inputs[0])
@@ -84,6 +111,8 @@ class Recording:
         memory = self.aliases.memory(tensor)
         if memory.is_given:
             raise Untraceable("changes an argument or a weight in place, or what may be a view of one")
+        if memory.is_inference and not self.aliases.in_inference_mode:
+            raise Untraceable("changes an inference tensor in place, outside of inference mode")
         if self._tensors[id(tensor)].may_overlap:
             raise Untraceable("changes an expanded tensor in place")
         if any(other is not tensor and self.aliases.memory(other) is memory for other in inputs):
@@ -96,7 +125,7 @@ class Recording:
     def weight(self, tensor: torch.Tensor, route: Route) -> torch.Tensor:
         """A tied weight gets a tensor of its own for each route, so that the forward still holds once it is untied."""
         if self.knows(tensor):
-            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+            tensor = torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad and not tensor.is_inference())
         self._give(tensor, self.add(Step("weight", shape=tuple(tensor.shape), detail=route)))
         return tensor
 
@@ -108,11 +137,18 @@ class Recording:
             step.detail = tensor.device
 
     def _give(self, tensor: torch.Tensor, step: Step) -> None:
+        require_plain(tensor)
+        self.aliases.memory(tensor).is_given = True
         self.bind(tensor, step)
         step.example = tensor
         if tensor.is_floating_point():
             self._from_floats.add(step)
-        self.aliases.memory(tensor).is_given = True
+
+    def require_given_unchanged(self) -> None:
+        """Code that the tracer cannot see into, such as TorchScript, may have edited one after its last use."""
+        for step in self.steps:
+            if step.example is not None and self._edits(step.example) != self._tensors[id(step.example)].edits:
+                raise Untraceable("changes an argument or a weight in place")
 
     def compares_identity(self, a: torch.Tensor, b: torch.Tensor) -> None:
         """Holds the trace to calls in which `a is b` has the answer that it has now."""
@@ -129,7 +165,7 @@ class Recording:
         """Only the caller's tensors can have Python attributes that the traced code did not set."""
         self.step(tensor)
         if (identity := self._tensors[id(tensor)].identity).kind in GIVEN:
-            self.check("not hasattr({}, {})", identity, name)
+            self.add(Step("check", "not hasattr({}, {})", (identity, name), detail=OF_OBJECT))
 
     def is_computed(self, step: Step) -> bool:
         """Whether its values depend on floating-point weights or arguments, as those of masks and token ids do not."""

@@ -28,6 +28,7 @@ POINTWISE = ARITHMETIC | {
 
 RULES: dict[str, Callable[..., Step | None]] = {}  # by the name of the function or the method
 WITH_MASKS = ("masked_fill", "scaled_dot_product_attention")  # the other rules are for floating-point tensors alone
+WITH_SIZES = ("view", "reshape", "unflatten", "expand", "getitem", "masked_fill")  # the others get constants
 
 
 def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -68,6 +69,9 @@ def reshape(sizes: Sizes, x: Step, *wanted: Any) -> Step | None:
     if not all(isinstance(dim, int | sympy.Expr) for dim in shape) or 0 in x.shape:
         return None
     shape = [sizes.fix(dim) if sizes.hint(dim) < 0 else dim for dim in shape]
+    for dim in shape:
+        if dim != -1:  # at another size it may be 0, or -1, which torch would infer
+            sizes.require_positive(dim)
     if -1 in shape:
         shape[shape.index(-1)] = sizes.floor_divide(math.prod(x.shape), -math.prod(shape))
     sizes.equate(math.prod(shape), math.prod(x.shape))
@@ -76,13 +80,15 @@ def reshape(sizes: Sizes, x: Step, *wanted: Any) -> Step | None:
 
 @rule()
 def flatten(sizes: Sizes, x: Step, start_dim: int = 0, end_dim: int = -1) -> Step | None:
+    if not x.shape:
+        return None
     start, stop = start_dim % len(x.shape), end_dim % len(x.shape) + 1
     return reshape(sizes, x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
 
 
 @rule()
-def unflatten(sizes: Sizes, x: Step, dim: int, parts: Sequence[Dim]) -> Step | None:
-    axis = dim % len(x.shape)
+def unflatten(sizes: Sizes, x: Step, dim: Dim, parts: Sequence[Dim]) -> Step | None:
+    axis = sizes.fix(dim) % len(x.shape)
     if -1 in parts and all(isinstance(part, int) for part in parts):
         sizes.fix(x.shape[axis])
     return reshape(sizes, x, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
@@ -115,6 +121,8 @@ RULES.update(contiguous=lambda sizes, x: Step("contiguous", Tensor.contiguous, (
 @rule()
 def expand(sizes: Sizes, x: Step, *wanted: Any) -> Step | None:
     shape = _listed(wanted)
+    if steps_in(shape):
+        return None
     had = (1,) * (len(shape) - len(x.shape)) + x.shape
     shape = [old if new == -1 else new for old, new in zip(had, shape, strict=True)]
     spread = [(old, new) for old, new in zip(had, shape, strict=True) if not equal(old, new)]
@@ -185,6 +193,15 @@ def broadcast(sizes: Sizes, shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...
     return tuple(result[::-1])
 
 
+def broadcast_to(sizes: Sizes, shape: tuple[Dim, ...], target: tuple[Dim, ...]) -> None:
+    """For an operand that may not widen the result, as that of a call in place."""
+    for dim, full in zip(shape[::-1], target[::-1], strict=False):
+        if sizes.hint(dim) != 1:
+            sizes.equate(dim, full)
+        elif dim != 1 and not equal(dim, full):
+            sizes.check("{} in (1, {})", dim, full)
+
+
 def pointwise(sizes: Sizes, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
     shape = broadcast(sizes, [step.shape for step in steps_in((args, kwargs))])
     return Step("pointwise", function, args, kwargs, shape)
@@ -235,7 +252,11 @@ def _norm(function: Any, defaults: dict[str, Any], sizes: Sizes, x: Step, shape:
     if len(_listed([shape])) != 1:
         return None
     given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    if isinstance(given["eps"], Step | sympy.Expr):
+        return None
     width = sizes.fix(sizes.equate(x.shape[-1], _listed([shape])[0]))
+    for vector in steps_in(given.values()):
+        sizes.equate(vector.shape[0], width)
     return Step("reduction", function, (x, (width,), *(given[name] for name in defaults)), shape=x.shape)
 
 
@@ -274,7 +295,15 @@ def addmm(sizes: Sizes, bias: Step | None, x: Step, weight: Step) -> Step | None
     return linear(sizes, x, _inner(sizes, transpose(sizes, weight, 0, 1), weight), bias)
 
 
-@rule("matmul", "mm", "bmm")
+@rule()
+def bmm(sizes: Sizes, a: Step, b: Step) -> Step | None:
+    """Unlike `matmul`, it does not broadcast."""
+    sizes.equate(a.shape[0], b.shape[0])
+    a.shape, b.shape = (tuple(map(sizes.resolve, x.shape)) for x in (a, b))
+    return matmul(sizes, a, b)
+
+
+@rule("matmul", "mm")
 def matmul(sizes: Sizes, a: Step, b: Step) -> Step | None:
     if len(b.shape) == 2:
         return addmm(sizes, None, a, b)
@@ -302,7 +331,7 @@ def scaled_dot_product_attention(
     if any(len(x.shape) != 4 or 0 in x.shape for x in tensors) or len({sizes.hint(x.shape[0]) for x in tensors}) > 1:
         return None
     heads, shared, value_heads = (sizes.fix(x.shape[1]) for x in tensors)
-    if shared != value_heads or heads % shared or isinstance(scale, sympy.Expr):
+    if shared != value_heads or heads % shared or isinstance(scale, Step):
         return None
     batch = functools.reduce(sizes.equate, [x.shape[0] for x in tensors])
     _, _, size = (sizes.fix(x.shape[3]) for x in tensors)

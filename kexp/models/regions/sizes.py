@@ -49,13 +49,14 @@ def age(dim: Dim) -> int:
 
 
 class Sizes:
-    """One trace's symbols. A tensor's are at least 1, which the forward checks where it reads them."""
+    """One trace's symbols. Every size of a tensor is a constant or is checked to be at least 1, so kernels need not."""
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
         self.hints: dict[sympy.Symbol, int] = {}
         self.known: dict[sympy.Symbol, Dim] = {}  # in terms of older ones; checked where the symbol is declared
         self._checked: set[tuple[Any, ...]] = set()
+        self._positive: set[Dim] = set()
 
     def declare(self, step: Step, values: Iterable[int]) -> tuple[Dim, ...]:
         symbols = []
@@ -64,6 +65,8 @@ class Sizes:
             self.hints[symbol] = value
             if value == 0 and step.dtype is not None:
                 self.known[symbol] = 0
+            elif step.dtype is not None:  # the forward checks it where it reads the shape
+                self._positive.add(symbol)
         step.declares = tuple(symbols)
         return tuple(map(self.resolve, symbols))
 
@@ -85,6 +88,17 @@ class Sizes:
             self._checked.add((condition, *dims))
             self.steps.append(Step("check", condition, dims, detail=OF_SIZES))
 
+    def is_positive(self, dim: Dim) -> bool:
+        """Whether it is in every call that passes the checks so far."""
+        if isinstance(dim := self.resolve(dim), int):
+            return dim > 0
+        return dim in self._positive or (bool(dim.args) and all(map(self.is_positive, dim.args)))
+
+    def require_positive(self, dim: Dim) -> None:
+        if not self.is_positive(dim):
+            self.check("{} > 0", dim := self.resolve(dim))
+            self._positive.add(dim)
+
     def equate(self, left: Dim, right: Dim) -> Dim:
         """Holds the trace to calls in which the two are equal, as they are now. Returns the older."""
         left, right = sorted((self.resolve(left), self.resolve(right)), key=age)
@@ -94,6 +108,8 @@ class Sizes:
             solved = quotient(left, factor) if factor is not None and self.hint(factor) else None
             if solved is not None and age(solved) < age(newest):
                 self.known[newest] = solved
+                if newest in self._positive:
+                    self.require_positive(solved)
             else:
                 self.check("{} == {}", left, right)
         return self.resolve(left)
@@ -114,6 +130,8 @@ class Sizes:
 
     def floor_divide(self, left: Dim, right: Dim) -> Dim:
         left, right = self.resolve(left), self.resolve(right)
+        if not self.is_positive(right):  # the division may cancel, or its error may be caught
+            self.compare(right, "==", 0)
         value = self.hint(left) // self.hint(right)
         if isinstance(left, int) and isinstance(right, int):
             return value
@@ -139,7 +157,7 @@ def _symbolic(compute: Callable[[Sizes, Dim, Dim], Any], concrete: str) -> Calla
 
 
 def _concrete(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *others: function(self.sizes.fix(self.dim), *others)
+    return lambda *args: function(*(one.sizes.fix(one.dim) if type(one) is Size else one for one in args))
 
 
 class Size(torch.SymInt):
@@ -152,6 +170,11 @@ class Size(torch.SymInt):
 
     def __repr__(self) -> str:
         return repr(self.sizes.fix(self.dim))
+
+    def __deepcopy__(self, memo: Any = None) -> "Size":
+        return self
+
+    __copy__ = __pos__ = __deepcopy__
 
     def __bool__(self) -> bool:
         return self.sizes.compare(self.dim, "!=", 0)
@@ -175,21 +198,19 @@ _SYMBOLIC: dict[str, Callable[[Sizes, Dim, Dim], Any]] = {
     "gt": lambda sizes, a, b: sizes.compare(b, "<", a),
     "ge": lambda sizes, a, b: sizes.compare(b, "<=", a),
 }
-_CONCRETE: dict[str, Callable[..., Any]] = {
-    "index": int,
-    "int": int,
-    "float": float,
-    "hash": hash,
-    "abs": abs,
-    "round": round,
-    "format": format,
-    "pow": operator.pow,
-    "truediv": operator.truediv,
-    "rpow": lambda a, b: b**a,
-    "rtruediv": lambda a, b: b / a,
-}
 for _name, _compute in _SYMBOLIC.items():
     setattr(Size, f"__{_name}__", _symbolic(_compute, f"__{_name}__"))
-for _name, _function in _CONCRETE.items():
+
+# All else that an int can do holds the trace to the size's present value.
+_BINARY = ("pow", "truediv", "divmod", "lshift", "rshift", "and", "or", "xor")
+_UNARY = ("index", "int", "float", "hash", "abs", "round", "format", "invert", "ceil", "floor", "trunc", "reduce_ex")
+for _name in _BINARY:
+    _function: Any = {"pow": pow, "divmod": divmod}.get(_name) or getattr(operator, f"__{_name}__")
     setattr(Size, f"__{_name}__", _concrete(_function))
+    setattr(Size, f"__r{_name}__", _concrete(lambda a, b, function=_function: function(b, a)))
+for _name in _UNARY:
+    setattr(Size, f"__{_name}__", _concrete(getattr(int, f"__{_name}__")))
+for _name in vars(int):
+    if not _name.startswith("_"):
+        setattr(Size, _name, property(_concrete(operator.attrgetter(_name))))
 Size.__neg__ = lambda self: self * -1  # type: ignore[method-assign]

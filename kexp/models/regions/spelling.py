@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from kexp.models.regions.graph import Step, Untraceable
 from kexp.runtime.code import LITERALS
 from kexp.runtime.facts import CONTAINERS
-from kexp.runtime.flat import edited, rotated
+from kexp.runtime.flat import as_inference, edited, rotated
 
 NAMESPACES = {
     "F": F,
@@ -27,8 +27,16 @@ NAMESPACES = {
 METHOD = "torch.Tensor."
 
 
+def is_operator(function: Any) -> bool:
+    """Whether it comes from `torch.ops`, where any library may use any name."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
 def short_name(function: Any) -> str:
     """`add` for `Tensor.__add__`, `shape` for the getter of that property, `add_` for the method in place."""
+    if is_operator(function):
+        namespace, name = str(function).split(".")[:2]
+        return name if namespace == "aten" else f"{namespace}.{name}"
     name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
     if name == "__set__":
         raise Untraceable("sets an attribute of a tensor")
@@ -38,9 +46,9 @@ def short_name(function: Any) -> str:
 @functools.cache
 def function_name(function: Any) -> str:
     """An expression that gives this very function, in a module that imports torch and F."""
-    if function in (edited, rotated):
+    if function in (as_inference, edited, rotated):
         return function.__name__
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if is_operator(function):
         return f"torch.ops.{function}"
     if function.__name__ == "__get__":
         return f"{METHOD}{function.__self__.__name__}.__get__"

@@ -1,0 +1,14 @@
+"""`nn.MultiheadAttention` leaves its fast path while it is traced, and its slow path has other strides."""
+
+import traceback
+
+from torch import Tensor, nn
+
+
+def as_fast_path(output: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The slow path's results, with the batch outermost in memory if the module would have taken the fast one."""
+    code = nn.MultiheadAttention.forward.__code__
+    caller = next((frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code), None)
+    if caller is None or "has_torch_function" not in caller.f_locals.get("why_not_fast_path", ""):
+        return output, weights
+    return output.transpose(0, 1).contiguous().transpose(0, 1), weights
