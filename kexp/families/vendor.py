@@ -27,7 +27,7 @@ def kernel(x, weight, bias):
     if not _fits(x, weight) or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
     if (packed := _weights.get(weight)) is None:
-        return NotImplemented
+        return torch.nn.functional.linear(x, weight, bias)
     return _linear.default(x, packed, None if bias is None else bias.contiguous(), "none", [], "")
 """,
     "gated_mlp": """\
@@ -55,8 +55,10 @@ _linear = torch.ops.mkl._mkl_linear.default
 def kernel(x, weight, bias):
     if weight.dim() != 2 or x.dim() < 2 or x.shape[-1] != weight.shape[1] or not (x.numel() and weight.numel()):
         return NotImplemented
-    if (bias is not None and bias.shape != weight.shape[:1]) or (packed := _weights.get(weight)) is None:
+    if bias is not None and bias.shape != weight.shape[:1]:
         return NotImplemented
+    if (packed := _weights.get(weight)) is None:
+        return torch.nn.functional.linear(x, weight, bias)
     return _linear(x, packed, weight, None if bias is None else bias.contiguous(), ROWS)
 """
 SDPA = """\

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from kexp.runtime import native
+from kexp.runtime import native, packed
 from kexp.runtime.bundle import MANIFEST, BundleError, read_manifest
 from kexp.runtime.code import agrees
 from kexp.runtime.facts import Route, describe, follow, route_text, runs_own_forward
 from kexp.runtime.kernel import import_entry
-from kexp.runtime.products import Products
+from kexp.runtime.override import Override, can_override, is_overridden
 from kexp.runtime.regions import Region, Shared, Variant
 
 REGIONS = "regions.json"
@@ -27,9 +27,7 @@ class Handle:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._replaced = [(region, vars(region.module).get("forward")) for region in shared.regions]
-        for region in shared.regions:
-            region.module.forward = region.forward()
+        self._overrides = [Override(one.module, one.run) for one in shared.regions if can_override(one.module)]
 
     @property
     def calls(self) -> dict[str, int]:
@@ -55,7 +53,7 @@ class Handle:
     @property
     def packed_bytes(self) -> int:
         """The memory in packed copies of weights. A weight is packed on its first use."""
-        return self._shared.products.nbytes
+        return self._shared.owner.nbytes
 
     @property
     def scratch_bytes(self) -> int:
@@ -63,22 +61,17 @@ class Handle:
         return sum(scratch.nbytes for scratch in list(self._shared.scratch))
 
     def refresh(self) -> None:
-        """Forgets the packed copies. Call it after an edit that torch does not count: through `.data` or NumPy."""
-        with self._shared.lock:
-            for region in self._shared.regions:
-                region.state = None
-            self._shared.products.clear()
-            self._shared.scratch.clear()
+        """Forgets the packed copies. Call it after a sparse edit that torch does not count, as through `.data`."""
+        weights = (weight for region in self._shared.regions for weight in region.module.parameters())
+        packed.refresh(weight for weight in weights if not nn.parameter.is_lazy(weight))  # others' copies are stale too
+        self._shared.owner.short_of_memory = False
+        self._shared.release()
 
     def undo(self) -> None:
         """Gives the model its own code back, and frees what kexp held."""
-        for region, earlier in self._replaced:
-            region.active = False  # for the case that someone has wrapped our forward since
-            if getattr(vars(region.module).get("forward"), "kexp_region", None) is region:
-                del region.module.forward
-                if earlier is not None:
-                    region.module.forward = earlier
-        self.refresh()
+        for override in self._overrides:
+            override.remove()
+        self._shared.release()
 
     def __enter__(self) -> "Handle":
         return self
@@ -100,7 +93,8 @@ def apply(model: nn.Module, bundle: str | os.PathLike[str], *, pack: bool = True
     manifest = read_manifest(folder, "model")
     if str(manifest.get("entry")).partition(":")[0] not in manifest["files"]:
         raise BundleError(f"{folder} is damaged: the entry in {MANIFEST} is none of its files.")
-    return import_entry(folder, manifest["entry"])(model, pack)
+    with native.reusing_loads():
+        return import_entry(folder, manifest["entry"])(model, pack)
 
 
 def structure(model: nn.Module) -> dict[str, str]:
@@ -124,7 +118,7 @@ def install(model: nn.Module, folder: Path, pack: bool = True) -> Handle:
             warnings.warn(f"{message}. The modules around it run their original code while that is so.", stacklevel=4)
             break
     libraries, forwards = _load_kernels(folder, plan["kernels"]), _forwards(folder)
-    shared = Shared(libraries, forwards, type(model).__module__, Products(pack))
+    shared = Shared(libraries, forwards, type(model).__module__, packed.Owner(pack))
     for path, entry in plan["regions"].items():
         module, variants = model.get_submodule(path), dict[frozenset[str], list[Variant]]()
         for spec in (plan["variants"][number] for number in entry["variants"]):
@@ -146,10 +140,8 @@ def _refuse_other_model(model: nn.Module, expected: Mapping[str, str], folder: P
                 f"{folder} was made for another model: {path or 'the model'} is {found.get(path, 'missing')} here, "
                 f"and {expected.get(path, 'missing')} there."
             )
-    for module in model.modules():
-        region = getattr(vars(module).get("forward"), "kexp_region", None)
-        if region is not None and region.active and region.module is module:
-            raise BundleError("A bundle is applied to this model already; call undo() on its handle first.")
+    if any(map(is_overridden, model.modules())):
+        raise BundleError("A bundle is applied to this model already; call undo() on its handle first.")
 
 
 def _load_kernels(folder: Path, files: list[str]) -> dict[str, Any]:

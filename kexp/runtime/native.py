@@ -1,5 +1,7 @@
 """Builds a C++ source into a shared library, caches it by content, and loads it."""
 
+import contextlib
+import contextvars
 import ctypes
 import fcntl
 import functools
@@ -12,9 +14,9 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch  # noqa: F401  (kernels call into the OpenMP runtime that torch loads)
 
@@ -34,6 +36,11 @@ FLAGS = (
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
 )
 MESSAGE_LIMIT = 4000  # characters of the compiler's output; the first error is the one that matters
+
+Loaded = TypeVar("Loaded")
+
+_reusing = contextvars.ContextVar("reusing", default=False)
+_loaded: dict[Hashable, Any] = {}
 
 
 class BuildError(Exception):
@@ -75,9 +82,32 @@ def build(source: Path) -> Path:
     return library
 
 
+@contextlib.contextmanager
+def reusing_loads() -> Iterator[None]:
+    """Inside, the same code is loaded once in a process. Nothing is ever unloaded, so new loads would pile up."""
+    token = _reusing.set(True)
+    try:
+        yield
+    finally:
+        _reusing.reset(token)
+
+
+def load_or_reuse(key: Hashable, load_anew: Callable[[], Loaded]) -> Loaded:
+    """Outside `reusing_loads` each load is a new one, so that the timer can sample the placement of code."""
+    if not _reusing.get():
+        return load_anew()
+    if key not in _loaded:
+        _loaded[key] = load_anew()
+    return _loaded[key]
+
+
 def load(source: Path) -> ctypes.CDLL:
-    """A copy of the library that is this caller's alone, so that each load lies at another place in memory."""
+    """A copy of the library at a new place in memory, unless loads are being reused."""
     kept = _kept_path(source)
+    return load_or_reuse(kept.name, lambda: _load_copy(source, kept))
+
+
+def _load_copy(source: Path, kept: Path) -> ctypes.CDLL:
     copy = cache_folder() / f"loading-{uuid.uuid4().hex}.so"
     try:
         shutil.copyfile(kept if kept.exists() else build(source), copy)

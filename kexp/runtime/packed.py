@@ -1,16 +1,32 @@
-"""Keeps the packed copies of weights for as long as they are true, and no longer than the weights live."""
+"""The one cache of copies made from weights. A copy is used only while it is true, and is freed with its weight.
+
+A copy is keyed by its owner, its format and its source tensors. The cache refers to no tensor, not even weakly, since
+`torch.utils.swap_tensors` refuses one that is referred to. It knows a tensor by its `__dict__`, which is swapped along
+with the data, and watches the storage.
+
+Threads need no lock: at worst two pack the same weight, and each uses its own copy.
+"""
 
 import contextlib
+import contextvars
+import itertools
 import mmap
+import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kexp.runtime.samples import has_memory, sample_lines
+
 HUGE_PAGE = 2 << 20
+ALLOCATION_ERRORS = (OSError, MemoryError, RuntimeError)  # of mmap, Python and torch
+NO_MEMORY = "a weight whose storage has been freed"
+
+_Key = tuple[Any, ...]  # the owner's number, the format, and the id of each source's `__dict__`
 
 
 @dataclass(frozen=True)
@@ -22,73 +38,143 @@ class Packing:
     elapsed_ns: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    packed: torch.Tensor
-    stamp: tuple[Any, ...]
-    storage: weakref.ref[torch.UntypedStorage]  # once it is freed, other values may come to lie at the same address
-    watch: weakref.ref[torch.Tensor]  # drops the entry when the weight dies, before its id can be used again
+class _Identity:
+    """Holds a tensor's `__dict__`, so that no later tensor's has the same id."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._attributes = vars(tensor)
+
+    def is_alive(self) -> bool:
+        return sys.getrefcount(self._attributes) > 2  # this object's reference, and the argument
+
+
+class _StorageRef(weakref.ref[torch.UntypedStorage]):
+    key: _Key = ()  # until it is set
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    data: torch.Tensor
+    stamps: list[tuple[Any, ...]]
+    lines: list[memoryview]  # in the sources' memory: to be read only while the stamps hold
+    sampled: bytes  # what the lines held when the copy was made
+    sources: list[_Identity]
+    storages: list[_StorageRef]
     elapsed_ns: int
+    cached: bool = True
+
+
+_copies: dict[_Key, Copy] = {}
+_identities: weakref.WeakValueDictionary[int, _Identity] = weakref.WeakValueDictionary()
+_exempt: dict[int, _Identity] = {}
+_numbers = itertools.count()
+
+
+class Owner:
+    """One applied bundle's part of the cache.
+
+    Owners share no copy. So undoing one leaves the others whole, each timed arm has addresses of its own, and a format
+    need not name the kernels' version, which is the bundle's.
+    """
+
+    def __init__(self, pack: bool) -> None:
+        self.pack = pack
+        self.short_of_memory = False
+        self.number = number = next(_numbers)
+        weakref.finalize(self, _drop_where, lambda key: key[0] == number)
+
+    @property
+    def packs(self) -> bool:
+        """Whether to copy a weight that could be read in place."""
+        return self.pack and not self.short_of_memory
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.data.nbytes for key, copy in _copies.copy().items() if key[0] == self.number)
+
+    def clear(self) -> None:
+        _drop_where(lambda key: key[0] == self.number)
+
+    def run(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        """Calls a kernel, and owns what its `PackedWeights` pack meanwhile."""
+        token = _running.set(self)
+        try:
+            return kernel(*args)
+        finally:
+            _running.reset(token)
+
+
+_running: contextvars.ContextVar[Owner | None] = contextvars.ContextVar("running", default=None)
 
 
 class PackedWeights:
-    """One kernel's copies. Threads need no lock: at worst two pack the same weight, and each uses its own copy."""
+    """A kernel's way into the cache. Each instance is a format: the one that its `pack` makes."""
 
     def __init__(self, pack: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._pack = pack
-        self._entries: dict[int, _Entry] = {}
-        _caches[id(self)] = self
+        self._format = number = next(_numbers)
+        weakref.finalize(self, _drop_where, lambda key: key[1] == number)
 
     def get(self, weight: torch.Tensor) -> torch.Tensor | None:
-        """The packed copy, or None where the kernel must read the weight itself.
-
-        That is so for a tensor made in inference mode, whose edits torch does not count.
-        """
-        entry = self._entries.get(id(weight))
-        if entry is None and (weight.is_inference() or id(weight) in _exempt):
-            return None
-        stamp = (weight.data_ptr(), weight._version, weight.shape, weight.stride())
-        if entry is not None and entry.stamp == stamp and entry.storage() is not None:
-            return entry.packed
-        del entry  # frees the stale copy before another is made
-        return self._repack(weight, stamp)
-
-    def _repack(self, weight: torch.Tensor, stamp: tuple[Any, ...]) -> torch.Tensor:
-        entries, key = self._entries, id(weight)
-        entries.pop(key, None)
-        start_ns = time.perf_counter_ns()
-        packed = self._pack(weight.detach())
-        storage, watch = weakref.ref(weight.untyped_storage()), weakref.ref(weight, lambda _: entries.pop(key, None))
-        entries[key] = _Entry(packed, stamp, storage, watch, time.perf_counter_ns() - start_ns)
-        return packed
+        """The packed copy, or None where the kernel must read the weight itself."""
+        owner = _running.get()
+        copy = _copies.get((owner and owner.number, self._format, id(vars(weight))))
+        if copy is not None and copy.stamps[0] == _stamp(weight) and b"".join(copy.lines) == copy.sampled:
+            return copy.data  # as `fetch` would, in half its time
+        del copy
+        try:
+            if (owner is None or owner.packs) and (copy := fetch(owner, self._format, (weight,), self._pack)):
+                return copy.data
+        except ALLOCATION_ERRORS:
+            if owner is not None:
+                owner.short_of_memory = True
+        if not has_memory(weight):
+            raise RuntimeError(f"A kernel was given {NO_MEMORY}.")
+        return None
 
 
-_caches: weakref.WeakValueDictionary[int, PackedWeights] = weakref.WeakValueDictionary()
-_exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+def fetch(
+    owner: Owner | None, format: Hashable, sources: Sequence[torch.Tensor], pack: Callable[..., torch.Tensor]
+) -> Copy | None:
+    """`pack(*sources)`, from the cache if it is still true. None if a source must not be copied.
 
-
-def _all_entries() -> list[dict[int, _Entry]]:
-    return [cache._entries for reference in _caches.valuerefs() if (cache := reference())]
+    That is so for an exempt one, and for one made in inference mode: torch counts no edit of it, however sparse.
+    """
+    key = (owner and owner.number, format, *map(id, map(vars, sources)))
+    copy = _copies.get(key)
+    if copy is not None and copy.stamps == list(map(_stamp, sources)):
+        if b"".join(copy.lines) == copy.sampled:
+            return copy
+        if owner is not None:  # the same update may have changed other weights too faintly for their samples
+            owner.clear()
+    del copy
+    _drop(key)  # frees the stale copy before another is made
+    if any(source.is_inference() or id(vars(source)) in _exempt or not has_memory(source) for source in sources):
+        return None
+    return _make(key, sources, pack)
 
 
 def report(weights: Iterable[torch.Tensor]) -> Packing:
-    """The copies that any kernel holds of these weights."""
-    keys = {id(weight) for weight in weights}
-    held = [entry for entries in _all_entries() for key in keys if (entry := entries.get(key))]
-    return Packing(len(held), sum(entry.packed.nbytes for entry in held), sum(entry.elapsed_ns for entry in held))
+    """The copies that any kernel or applied bundle holds of these weights."""
+    wanted = {id(attributes): attributes for attributes in map(vars, weights)}.keys()
+    held = [copy for key, copy in _copies.copy().items() if not wanted.isdisjoint(key[2:])]
+    return Packing(len(held), sum(copy.data.nbytes for copy in held), sum(copy.elapsed_ns for copy in held))
 
 
 def refresh(weights: Iterable[torch.Tensor]) -> None:
-    """Drops these weights' copies. Needed after an edit that torch does not count: through `.data` or NumPy."""
+    """Drops all copies made from these weights' storages. Needed after a sparse edit through `.data` or NumPy."""
     for weight in weights:
-        for entries in _all_entries():
-            entries.pop(id(weight), None)
+        for key in _keys_on(weight):
+            _drop(key)
 
 
 def exempt(weights: Iterable[torch.Tensor]) -> None:
     """Has every kernel read these weights where they lie, which is slower and takes no second copy."""
+    for key, identity in _exempt.copy().items():
+        if not identity.is_alive():
+            _exempt.pop(key, None)
     for weight in weights:
-        _exempt[id(weight)] = weight
+        _exempt[id(vars(weight))] = _identity(weight)
         refresh([weight])
 
 
@@ -104,3 +190,50 @@ def allocate(nbytes: int) -> torch.Tensor:
     with contextlib.suppress(OSError):  # a kernel built without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE, start, huge_bytes)
     return whole[start : start + nbytes]
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage_bytes = tensor.untyped_storage().nbytes()
+    return tensor.data_ptr(), tensor._version, tensor.shape, tensor.stride(), tensor.dtype, storage_bytes
+
+
+def _identity(tensor: torch.Tensor) -> _Identity:
+    return _identities.setdefault(id(vars(tensor)), _Identity(tensor))
+
+
+def _make(key: _Key, sources: Sequence[torch.Tensor], pack: Callable[..., torch.Tensor]) -> Copy:
+    for other in itertools.chain.from_iterable(map(_keys_on, sources)):  # views die before their storage does
+        if (copy := _copies.get(other)) and not all(source.is_alive() for source in copy.sources):
+            _drop(other)
+    start_ns = time.perf_counter_ns()
+    stamps, detached = list(map(_stamp, sources)), [source.detach() for source in sources]
+    lines = [line for tensor in detached for line in sample_lines(tensor)]
+    sampled = b"".join(lines)  # before packing, so that another thread's edit during it shows on the next call
+    data = pack(*detached)
+    storages = [_StorageRef(tensor.untyped_storage(), lambda _: _drop(key)) for tensor in detached]
+    for storage in storages:
+        storage.key = key
+    elapsed_ns = time.perf_counter_ns() - start_ns
+    copy = Copy(data, stamps, lines, sampled, list(map(_identity, sources)), storages, elapsed_ns)
+    _drop(key)  # another thread's
+    _copies[key] = copy
+    return copy
+
+
+def _keys_on(tensor: torch.Tensor) -> list[_Key]:
+    """Of the copies that were made from this tensor's storage."""
+    if not torch._C._has_storage(tensor):
+        return []
+    return [ref.key for ref in weakref.getweakrefs(tensor.untyped_storage()) if isinstance(ref, _StorageRef)]
+
+
+def _drop(key: _Key) -> None:
+    """A forward that is running keeps the data for as long as it needs it."""
+    if copy := _copies.pop(key, None):
+        copy.cached = False
+        copy.storages.clear()
+
+
+def _drop_where(condition: Callable[[_Key], bool]) -> None:
+    for key in filter(condition, _copies.copy()):
+        _drop(key)

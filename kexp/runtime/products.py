@@ -1,53 +1,38 @@
-"""Binds the product kernels of flat forwards to one model's weights. All its regions share the packed copies."""
+"""Binds the kernels of a flat forward to one model's weights: to the weights themselves, or to cached copies."""
 
 import ctypes
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kexp.runtime import native, packed
 
+OUT_OF_MEMORY = "too little memory for copies of weights"
+UNCOPIED = "merged or strided weights that are exempt from packing, or were made in inference mode"
+
+_PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
 
 class Unbindable(Exception):
     """A flat forward cannot serve this model as it is now. The message is counted as the reason."""
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor._version, tensor.stride()
+class Binder:
+    """Binds one forward. `copies` must be guarded, and must live as long as their addresses are in use."""
 
+    def __init__(self, owner: packed.Owner) -> None:
+        self._owner = owner
+        self.copies: list[packed.Copy] = []
 
-@dataclass(frozen=True)
-class _Copy:
-    panels: torch.Tensor
-    sources: list[weakref.ref[torch.Tensor]]
-    stamps: list[tuple[Any, ...]]
-    storages: list[torch.Tensor]  # while they live, no other values come to lie at the stamped addresses
+    def address(self, *tensors: torch.Tensor) -> int:
+        """Of the tensors' elements, in order and one tensor after another."""
+        if len(tensors) == 1 and tensors[0].is_contiguous():
+            return tensors[0].data_ptr()
+        return self._required("contiguous", tensors, _concatenate)
 
-    def is_true(self) -> bool:
-        return [None if (tensor := source()) is None else _stamp(tensor) for source in self.sources] == self.stamps
-
-
-class Products:
-    """With `pack` off, only weights that one product merges are copied, and the others are read where they lie."""
-
-    def __init__(self, pack: bool) -> None:
-        self._pack = pack
-        self._copies: dict[tuple[Any, ...], _Copy] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(copy.panels.nbytes for copy in list(self._copies.values()))
-
-    def clear(self) -> None:
-        self._copies = {}
-
-    def drop_stale(self) -> None:
-        self._copies = {key: copy for key, copy in self._copies.items() if copy.is_true()}
-
-    def bind(
+    def product(
         self,
         library: ctypes.CDLL,
         spec: Mapping[str, Any],
@@ -55,56 +40,77 @@ class Products:
         biases: Sequence[torch.Tensor],
     ) -> Callable[..., None]:
         """`product(x, rows, threads, out, *operands)`, where tensors are given by their addresses."""
-        matrices = [weight.detach().t() if spec["transposed"] else weight.detach() for weight in weights]
-        n, k = sum(len(matrix) for matrix in matrices), matrices[0].shape[1]
-        uncounted = any(tensor.is_inference() for tensor in (*weights, *biases))
-        copied = len(weights) > 1 or 1 not in matrices[0].stride() or not all(bias.is_contiguous() for bias in biases)
-        if uncounted and copied:
-            raise Unbindable("weights made in inference mode, whose edits torch does not count")
-        if copied or (self._pack and not uncounted):
-            weight, n_stride, k_stride = self._packed(library, spec, weights, matrices), 0, 0
-        else:
-            weight, (n_stride, k_stride) = matrices[0], matrices[0].stride()
-        bias = None if not biases else torch.cat([bias.detach() for bias in biases]) if copied else biases[0]
+        k_axis = 0 if spec["transposed"] else 1
+        n, k = sum(weight.shape[1 - k_axis] for weight in weights), weights[0].shape[k_axis]
+        if not (n and k):
+            raise Unbindable("an empty weight")
+        weight_at, n_stride, k_stride = self._weight(library, spec, weights)
+        bias_at = self.address(*biases) if biases else 0
         run, (block_rows, block_depth, split_rows) = native.function(library, spec["function"]), spec["blocking"]
-        weight_at, bias_at = weight.data_ptr(), 0 if bias is None else bias.data_ptr()
 
         def product(x: int, rows: int, threads: int, *rest: int) -> None:
-            run(
-                x,
-                weight_at,
-                rows,
-                n,
-                k,
-                n_stride,
-                k_stride,
-                block_rows,
-                block_depth,
-                split_rows,
-                threads,
-                bias_at,
-                *rest,
-            )
+            if rows:  # the kernel divides by them
+                run(
+                    x,
+                    weight_at,
+                    rows,
+                    n,
+                    k,
+                    n_stride,
+                    k_stride,
+                    block_rows,
+                    block_depth,
+                    split_rows,
+                    threads,
+                    bias_at,
+                    *rest,
+                )
 
-        product.tensors = weight, bias  # type: ignore[attr-defined]  # they must live as long as their addresses
         return product
 
-    def _packed(
-        self,
-        library: ctypes.CDLL,
-        spec: Mapping[str, Any],
-        weights: Sequence[torch.Tensor],
-        matrices: list[torch.Tensor],
-    ) -> torch.Tensor:
-        key = (spec["tile"], spec["transposed"], *map(id, weights))
-        copy = self._copies.get(key)
-        if copy is None or not copy.is_true():
-            stamps = list(map(_stamp, weights))
-            matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-            matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
-            size = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(("packed_size", library))
-            panels = packed.allocate(size(*matrix.shape))
-            pack = native.function(library, "pack_weight")
-            pack(panels.data_ptr(), matrix.data_ptr(), *matrix.shape, *matrix.stride(), torch.get_num_threads())
-            copy = self._copies[key] = _Copy(panels, list(map(weakref.ref, weights)), stamps, matrices)
-        return copy.panels
+    def _weight(
+        self, library: ctypes.CDLL, spec: Mapping[str, Any], weights: Sequence[torch.Tensor]
+    ) -> tuple[int, ...]:
+        """The address, and the strides along N and K. Strides of zero say that it is packed."""
+        pack = functools.partial(_pack, library, spec["transposed"])
+        # The size of one step of a panel tells the instruction sets apart. The dtype is stamped on each copy.
+        format = ("panels", spec["tile"], _PackedSize(("packed_size", library))(1, 1), spec["transposed"])
+        strides = weights[0].stride()
+        if len(weights) > 1 or 1 not in strides:
+            return self._required(format, weights, pack), 0, 0
+        if self._owner.packs and (address := self._copied(format, weights, pack)):
+            return address, 0, 0
+        return weights[0].data_ptr(), *(strides[::-1] if spec["transposed"] else strides)
+
+    def _required(self, format: Hashable, sources: Sequence[torch.Tensor], pack: Callable[..., torch.Tensor]) -> int:
+        address = None if self._owner.short_of_memory else self._copied(format, sources, pack)
+        if address is None:
+            raise Unbindable(OUT_OF_MEMORY if self._owner.short_of_memory else UNCOPIED)
+        return address
+
+    def _copied(
+        self, format: Hashable, sources: Sequence[torch.Tensor], pack: Callable[..., torch.Tensor]
+    ) -> int | None:
+        try:
+            copy = packed.fetch(self._owner, format, sources, pack)
+        except packed.ALLOCATION_ERRORS:
+            self._owner.short_of_memory = True
+            return None
+        if copy is None:
+            return None
+        self.copies.append(copy)
+        return copy.data.data_ptr()
+
+
+def _concatenate(*tensors: torch.Tensor) -> torch.Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _pack(library: ctypes.CDLL, transposed: bool, *weights: torch.Tensor) -> torch.Tensor:
+    matrices = [weight.t() if transposed else weight for weight in weights]
+    matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+    matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
+    panels = packed.allocate(_PackedSize(("packed_size", library))(*matrix.shape))
+    pack = native.function(library, "pack_weight")
+    pack(panels.data_ptr(), matrix.data_ptr(), *matrix.shape, *matrix.stride(), torch.get_num_threads())
+    return panels

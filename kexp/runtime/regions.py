@@ -3,8 +3,9 @@
 import functools
 import importlib
 import operator
+import os
 import threading
-import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,12 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from kexp.runtime import native
+from kexp.runtime import native, packed
 from kexp.runtime.facts import ABSENT, Route, Snapshot, follow, route_text
 from kexp.runtime.flat import MAX_KEPT_BYTES, Scratch, served
 from kexp.runtime.graphs import Graphed
-from kexp.runtime.products import Products, Unbindable
+from kexp.runtime.override import stand_in as stand_in
+from kexp.runtime.products import OUT_OF_MEMORY, Binder, Unbindable
 from kexp.runtime.weights import WeightGuard
 
 OTHER_ARGUMENTS = "arguments of a kind that was not traced"
@@ -33,26 +35,41 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
     return dict(zip(names, args, strict=False), **kwargs)
 
 
-def stand_in(module: nn.Module, function: Callable[..., Any]) -> types.MethodType:
-    """`function` as the module's forward, with the signature of its own, which `generate` and the like inspect."""
-    original = type(module).forward
-    functools.update_wrapper(function, original).kexp_original = original  # type: ignore[attr-defined]
-    function.__name__ = "forward"  # pickle stores a method by its name
-    return types.MethodType(function, module)
-
-
-@dataclass
+@dataclass(eq=False)
 class Shared:
     """What the regions of one model have in common."""
 
     kernels: dict[str, Any]  # a library for each C++ file, and a function for each other entry
     forward: Callable[[str], Callable[..., Any]]  # by file
     home: str  # the Python module that defines the model's class
-    products: Products
+    owner: packed.Owner  # of the copies of weights
     regions: list["Region"] = field(default_factory=list)
     scratch: list[Scratch] = field(default_factory=list)  # not in use now
     fallbacks: Counter[str] = field(default_factory=Counter)
     lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def __post_init__(self) -> None:
+        _models.add(self)
+
+    def release(self) -> None:
+        """Frees the copies and the scratch memory. A forward that is running keeps what it uses until it ends."""
+        with self.lock:
+            for region in self.regions:
+                region.state = None
+            self.owner.clear()
+            self.scratch.clear()
+
+
+_models: weakref.WeakSet[Shared] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held a lock does not exist in the child."""
+    for shared in _models:
+        shared.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 @dataclass(eq=False)
@@ -71,7 +88,6 @@ class _State:
     snapshot: Snapshot
     weights: WeightGuard
     ready: dict[Variant, Callable[..., Any] | str] = field(default_factory=dict)  # or why it cannot be
-    copies: list[torch.Tensor] = field(default_factory=list)  # of which only the address was bound
 
     def changed(self) -> bool:
         return self.snapshot.changed() or self.weights.changed()
@@ -85,22 +101,7 @@ class Region:
     variants: dict[frozenset[str], list[Variant]]
     facts: Callable[[], tuple[dict[Route, str], list[tuple[Route, Route]]]]
     shared: Shared
-    active: bool = True
     state: _State | None = None
-
-    def forward(self) -> types.MethodType:
-        module, run = self.module, self.run
-
-        def forward(owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            # A deep copy of the model gets this function too, with itself as the owner.
-            if not torch.compiler.is_compiling() and owner is module and self.active:
-                result = run(args, kwargs)
-                if result is not NotImplemented:
-                    return result
-            return type(owner).forward(owner, *args, **kwargs)
-
-        forward.kexp_region = self  # type: ignore[attr-defined]
-        return stand_in(module, forward)
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         shared = self.shared
@@ -110,11 +111,20 @@ class Region:
         variants = self.variants.get(frozenset(arguments))
         if not variants or len(arguments) != len(args) + len(kwargs):
             return self._fall_back(OTHER_ARGUMENTS)
-        state = self.state
+        was_short = shared.owner.short_of_memory
+        result = self._serve(arguments, variants)
+        if shared.owner.short_of_memory and not was_short:  # the copies made so far would starve the activations
+            shared.release()
+            if result is NotImplemented:
+                return self._run_short_of_memory(args, kwargs)
+        return result
+
+    def _serve(self, arguments: dict[str, Any], variants: list[Variant]) -> Any:
+        shared, state = self.shared, self.state
         if state is None or state.changed():
             state = self._renew(state)
-        if state.snapshot.problem:
-            return self._fall_back(state.snapshot.problem)
+        if problem := state.snapshot.problem or state.weights.problem:
+            return self._fall_back(problem)
         if torch.is_grad_enabled() and any(map(_requires_grad, state.snapshot.tensors)):
             return self._fall_back("gradients")
         try:
@@ -130,15 +140,27 @@ class Region:
             try:
                 result = forward(arguments, scratch, torch.get_num_threads())
             except Exception as error:  # nothing is written yet, so the original code can serve, or raise it properly
+                if _is_out_of_memory(error):
+                    shared.owner.short_of_memory = True
+                    return self._fall_back(OUT_OF_MEMORY)
                 reason = f"{type(error).__name__} in a flat forward"
             if result is not NotImplemented:
                 variant.calls += 1
                 if variant is not variants[0]:  # the next call is likely to be like this one
                     self.variants[frozenset(arguments)] = sorted(variants, key=lambda other: other is not variant)
                 break
-        if scratch.nbytes <= MAX_KEPT_BYTES:
+        if scratch.nbytes <= MAX_KEPT_BYTES and not shared.owner.short_of_memory:
             shared.scratch.append(scratch)
         return self._fall_back(reason) if result is NotImplemented else result
+
+    def _run_short_of_memory(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs the original code. If that fails too, the call was at fault, and later calls may pack again."""
+        try:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        except Exception:
+            self.shared.owner.short_of_memory = False
+            self.shared.release()
+            raise
 
     def _fall_back(self, reason: str) -> Any:
         with self.shared.lock:
@@ -148,7 +170,6 @@ class Region:
     def _renew(self, stale: _State | None) -> _State:
         with self.shared.lock:
             if stale is not None:  # regions that are not called must let go of the old weights too
-                stale.ready.clear()
                 for region in self.shared.regions:
                     if region.state is not None and region.state.changed():
                         region.state = None
@@ -160,37 +181,51 @@ class Region:
     def _prepare(self, state: _State, variant: Variant) -> Callable[..., Any] | str:
         with self.shared.lock:
             if variant not in state.ready:
-                self.shared.products.drop_stale()
                 try:
-                    bound = tuple(self._bind(state, *entry) for entry in variant.bound)
-                    forward = functools.partial(self.shared.forward(variant.file), bound)
+                    forward = functools.partial(self.shared.forward(variant.file), self._bind_all(state, variant))
                     state.ready[variant] = Graphed(forward) if variant.cuda_graph else forward
                 except Unbindable as error:
                     state.ready[variant] = str(error)
             return state.ready[variant]
 
-    def _bind(self, state: _State, kind: str, spec: Any) -> Any:
+    def _bind_all(self, state: _State, variant: Variant) -> tuple[Any, ...]:
+        for _ in range(2):  # finding an uncounted edit drops all copies, among them those that were bound before it
+            binder = Binder(self.shared.owner)
+            bound = tuple(self._bind(state, binder, *entry) for entry in variant.bound)
+            if all(copy.cached for copy in binder.copies):
+                break
+        state.weights.watch(binder.copies)
+        return bound
+
+    def _bind(self, state: _State, binder: Binder, kind: str, spec: Any) -> Any:
         if kind == "constant":
             return spec
         if kind == "value":
             return follow(self.module, spec)
         if kind == "address":
-            tensor = follow(self.module, spec)
-            if tensor.is_inference() and not tensor.is_contiguous():
-                raise Unbindable(f"{route_text(spec)} is strided and was made in inference mode")
-            state.copies.append(dense := tensor.detach().contiguous())
-            return dense.data_ptr()
+            return binder.address(self._weight(state, spec))
         if kind == "class":
             return _find_class(spec[0] or self.shared.home, spec[1])
         library = self.shared.kernels.get(spec if kind == "entry" else spec["file"])
         if library is None:
             raise Unbindable("a kernel that cannot run here")
         if kind == "entry":
-            return functools.partial(served, library)
+            return functools.partial(self.shared.owner.run, served, library)
         if kind == "kernel":
             return native.function(library, spec["function"])
-        weights, biases = ([follow(self.module, route) for route in spec[key]] for key in ("weights", "biases"))
-        return self.shared.products.bind(library, spec, weights, biases)
+        weights, biases = ([self._weight(state, route) for route in spec[key]] for key in ("weights", "biases"))
+        return binder.product(library, spec, weights, biases)
+
+    def _weight(self, state: _State, route: Route) -> torch.Tensor:
+        if not state.weights.covers(tensor := follow(self.module, route)):
+            raise Unbindable(f"{route_text(route)} was replaced during the call")
+        return tensor
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    messages = ("allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in messages)
 
 
 def _find_class(module: str, name: str) -> type:

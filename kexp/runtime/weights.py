@@ -1,28 +1,74 @@
-"""Notices that weights have changed."""
+"""Guards the tensors that a region's forwards are bound to, and the copies made from them."""
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards  # in C++: this does not import Dynamo
 
-_version = operator.attrgetter("_version")
+from kexp.runtime import packed
+from kexp.runtime.samples import has_memory
+
+_version, _cached = operator.attrgetter("_version"), operator.attrgetter("cached")
 
 
 class WeightGuard:
-    """Fails once a tensor has moved, or torch has counted an edit to it."""
+    """Fails once a tensor has another address, version or layout, or a copy is untrue. Each check is a pass in C."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = tensors
+        self._by_id = {id(tensor): tensor for tensor in tensors}
+        self._tensors = tensors = tuple(self._by_id.values())  # `TensorGuards` refuses one that comes twice
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._storages = [tensor.detach() for tensor in tensors]  # while they live, no address is used again
-        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
-        self._versions = list(map(_version, self._counted))
+        self._watched: tuple[list[packed.Copy], list[memoryview], bytes] = [], [], b""
+        self._stamps = None
+        try:
+            self._storages = [tensor.untyped_storage() for tensor in tensors]  # bound addresses stay valid through them
+            self._layouts = self._read_layouts()
+            self._quick_layouts = self._guard_layouts()
+            self._stamps = self._read_stamps()
+            self.problem = None if all(map(has_memory, tensors)) else packed.NO_MEMORY
+        except RuntimeError:
+            self.problem = "a weight that has no address or no strides"
+
+    def covers(self, tensor: Any) -> bool:
+        return id(tensor) in self._by_id
+
+    def watch(self, more: Sequence[packed.Copy]) -> None:
+        """Their sources must be covered, since only the stamps make it safe to read their lines."""
+        copies = list(dict.fromkeys([*self._watched[0], *more]))
+        lines = [line for copy in copies for line in copy.lines]
+        self._watched = copies, lines, b"".join(copy.sampled for copy in copies)  # at once, for other threads
 
     def changed(self) -> bool:
+        copies, lines, sampled = self._watched
         try:
-            return (
-                list(map(_version, self._counted)) != self._versions
-                or list(map(torch.Tensor.data_ptr, self._tensors)) != self._addresses
-            )
+            if self._stamps is None or self._read_stamps() != self._stamps or self._layout_changed():
+                return True
         except RuntimeError:  # a tensor was swapped for one without a storage or a version
             return True
+        return not all(map(_cached, copies)) or b"".join(lines) != sampled
+
+    def _read_stamps(self) -> list[int]:
+        return [
+            *map(torch.Tensor.data_ptr, self._tensors),
+            *map(_version, self._counted),
+            *map(torch.UntypedStorage.nbytes, self._storages),
+        ]
+
+    def _layout_changed(self) -> bool:
+        """An assignment to `.data` keeps the version, and a view such as `.t()` or `[:4]` keeps the address too."""
+        if self._quick_layouts.check(*self._tensors):
+            return False
+        renewed = self._guard_layouts()  # it also fails on entering inference mode, and on `requires_grad_`
+        if self._read_layouts() != self._layouts:
+            return True
+        self._quick_layouts = renewed
+        return False
+
+    def _read_layouts(self) -> list[tuple[Any, ...]]:
+        return [(type(tensor), tensor.device, tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._tensors]
+
+    def _guard_layouts(self) -> TensorGuards:
+        """Checks in a third of the time that `_read_layouts` takes."""
+        return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]

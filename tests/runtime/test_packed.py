@@ -63,6 +63,27 @@ def test_the_copy_dies_with_its_weight(cache):
     assert copy() is None
 
 
+def test_a_new_alias_on_each_call_sees_every_edit(cache):
+    weight = torch.ones(100, 100)
+    for row in range(5):
+        weight[row, 0] = 0
+        assert cache.get(weight.data).equal(weight)
+
+
+def test_copies_of_short_lived_views_do_not_pile_up(cache):
+    weight = torch.ones(100, 4)
+    copies = [weakref.ref(cache.get(weight[start:])) for start in range(20)]
+    assert sum(copy() is not None for copy in copies) == 1
+
+
+def test_the_copy_dies_with_its_kernel(layer):
+    cache = packed.PackedWeights(torch.clone)
+    copy = weakref.ref(cache.get(layer.weight))
+    assert copy() is not None
+    del cache
+    assert copy() is None
+
+
 def test_inference_tensors_and_exempt_weights_are_not_packed(cache, layer):
     with torch.inference_mode():
         assert cache.get(torch.ones(4)) is None

@@ -1,0 +1,106 @@
+"""Overrides `forward` on one module instance, in such a way that copies and pickles of the module are plain."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+# `copy`, `pickle`, cloudpickle and `nn.DataParallel` look these up on the instance. Left alone, they would give the
+# copy a forward that is bound to the original.
+COPYING_METHODS = ("__reduce_ex__", "_replicate_for_data_parallel")
+
+
+def stand_in(module: nn.Module, function: Callable[..., Any]) -> types.MethodType:
+    """`function` as the module's forward, with the signature of its own, which `generate` and the like inspect."""
+    original = type(module).forward
+    functools.update_wrapper(function, original).kexp_original = original  # type: ignore[attr-defined]
+    function.__name__ = "forward"  # pickle stores a method by its name
+    return types.MethodType(function, module)
+
+
+def can_override(module: nn.Module) -> bool:
+    """False where copies could not be kept plain: `__copy__` is looked up on the class, and see `_plain`."""
+    cls = type(module)
+    has_slots = cls.__basicsize__ != nn.Module.__basicsize__
+    return not (has_slots or hasattr(cls, "__copy__") or hasattr(cls, "__del__"))
+
+
+def is_overridden(module: nn.Module) -> bool:
+    overrides = (_override_behind(vars(module).get(name)) for name in ("forward", *COPYING_METHODS))
+    return any(override is not None and override.module is module for override in overrides)
+
+
+class Override:
+    """`run(args, kwargs)` gets the module's calls, and returns NotImplemented to leave one to the module."""
+
+    def __init__(self, module: nn.Module, run: Callable[..., Any]) -> None:
+        self.module: nn.Module | None = module  # both are None once this is removed
+        self.run: Callable[..., Any] | None = run
+        methods = {"forward": stand_in(module, _forward(self, vars(module).get("forward")))}
+        methods |= {name: types.MethodType(_copying_method(name), module) for name in COPYING_METHODS}
+        self._earlier = {name: vars(module)[name] for name in methods if name in vars(module)}
+        for method in methods.values():
+            method.__func__.kexp_override = self  # type: ignore[attr-defined]
+        vars(module).update(methods)
+
+    def remove(self) -> None:
+        """Where someone has wrapped the forward since, it stays inside the wrapper and calls the original code."""
+        module, self.module, self.run = self.module, None, None
+        if module is not None:
+            self.restore(vars(module))
+
+    def restore(self, attributes: dict[str, Any]) -> None:
+        for name in ("forward", *COPYING_METHODS):
+            if _override_behind(attributes.get(name)) is self:
+                if name in self._earlier:
+                    attributes[name] = self._earlier[name]
+                else:
+                    del attributes[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As None: cloudpickle stores the forward with its closure, where a wrapper or an attribute refers to it."""
+        return type(None), ()
+
+
+def _override_behind(method: Any) -> Override | None:
+    """A wrapper made with `functools.wraps` has the mark too, but is not what it wraps."""
+    function = getattr(method, "__func__", None)
+    is_ours = isinstance(function, types.FunctionType) and function.__globals__ is globals()
+    return getattr(function, "kexp_override", None) if is_ours else None
+
+
+def _forward(override: Override, earlier: Any) -> Callable[..., Any]:
+    own = None if earlier is None else earlier.__func__
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # A class's own `__deepcopy__` gives this function to the copy too, bound to the copy.
+        if not torch.compiler.is_compiling() and override is not None:
+            run = override.run
+            if run is not None and module is override.module:
+                result = run(args, kwargs)
+                if result is not NotImplemented:
+                    return result
+        return (type(module).forward if own is None else own)(module, *args, **kwargs)
+
+    return forward
+
+
+def _copying_method(name: str) -> Callable[..., Any]:
+    def method(module: nn.Module, /, *args: Any) -> Any:
+        return getattr(_plain(module), name)(*args)
+
+    method.__name__ = name
+    return method
+
+
+def _plain(module: nn.Module) -> nn.Module:
+    """A short-lived twin without the overrides. It cannot have the module's slots, and must not run a `__del__`."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for name in ("forward", *COPYING_METHODS):
+        if override := _override_behind(vars(module).get(name)):
+            override.restore(vars(twin))
+    return twin

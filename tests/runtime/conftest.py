@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from kexp.families import vendor
+from kexp.models import regions
+from kexp.records import Candidate
+from tests.runtime.block import STORED, X, make
+
+
+def write(folder, kernels):
+    found = regions.find_regions(make(), [((X,), {})])
+    regions.write_bundle(folder, regions.generate(found, kernels), {})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def generated(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("generated"), {})
+
+
+@pytest.fixture(scope="session")
+def stored():
+    return STORED / "model"
+
+
+@pytest.fixture(scope="session")
+def promoted(tmp_path_factory):
+    """Every linear layer runs on a kernel that packs its own weights."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    source = vendor.ONEDNN.format(rows=10) + vendor.ONEDNN_KERNELS["linear"]
+    kernel = Candidate("torch", "onednn_packed", {"kernel.py": source})
+    return write(tmp_path_factory.mktemp("promoted"), {"linear 64 to 64": kernel})
+
+
+@pytest.fixture(params=["generated", "stored", "promoted"])
+def any_bundle(request):
+    """Each kind of bundle for the model of `block.py`."""
+    return request.getfixturevalue(request.param)
