@@ -1,5 +1,6 @@
 """Checks cases in another process, so that a crash or a hang is a failure like any other."""
 
+import contextlib
 import multiprocessing
 import traceback
 
@@ -49,10 +50,13 @@ class Worker:
 
 def _serve(pipe):
     torch.set_num_threads(1)
-    while True:
-        case = pipe.recv()
-        try:
-            verdict = check(case)
-        except Exception:
-            verdict = Verdict(Difference("broken case", traceback.format_exc(-3)))
-        pipe.send(verdict)
+    with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has ended
+        while True:
+            pipe.send(_verdict(pipe.recv()))
+
+
+def _verdict(case):
+    try:
+        return check(case)
+    except Exception:
+        return Verdict(Difference("broken case", traceback.format_exc(-3)))
