@@ -24,7 +24,9 @@ def load(spec: OpSpec) -> Op:
         return define(spec.problem)[1]
     try:
         return import_module(f"kexp.ops.{spec.name}").OP
-    except (ModuleNotFoundError, AttributeError):
+    except (ModuleNotFoundError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("kexp."):
+            raise  # a library that the op needs
         raise KexpError(f"There is no op named {spec.name!r}; `--help` lists them.") from None
 
 
