@@ -118,12 +118,29 @@ def find_attention(graph: Graph) -> Graph:
             steps.append(k := Step("permute", Tensor.permute, (keys, (0, 1, 3, 2)), {}, shape, keys.dtype))
             k = keys.args[0] if keys.kind == "permute" and keys.args[1] == k.args[1] else k
             mask = _mask(scores, steps)
-            if mask and mask.dtype in (torch.bfloat16, torch.float16) and graph.device.type == "cpu":
-                steps.append(Step("check", f"not {ROUNDS_SCORES_AWAY}", (mask,)))
             step.become("attention", F.scaled_dot_product_attention, q, k, v, mask)
             step.kwargs = {"is_causal": False, "scale": scores.scale, "enable_gqa": False}
+            if mask:
+                _keep_hidden_rows(step, mask, steps, graph.device)
         steps.append(step)
     return dataclasses.replace(graph, steps=steps).pruned()
+
+
+def _keep_hidden_rows(step: Step, mask: Step, steps: list[Step], device: torch.device) -> None:
+    """For a query that sees no key, softmax gives NaN and SDPA zeros. Appends the steps that must precede `step`."""
+    is_boolean = mask.dtype is torch.bool
+    if device.type == "cpu":
+        steps.append(Step("check", "{}.any(-1).all()" if is_boolean else "not {}.amax(-1).isneginf().any()", (mask,)))
+        if mask.dtype in (torch.bfloat16, torch.float16):
+            steps.append(Step("check", f"not {ROUNDS_SCORES_AWAY}", (mask,)))
+        return
+    # A check would wait for the device, and could not be captured in a graph.
+    steps.append(attended := dataclasses.replace(step, strides=None))
+    steps.append(
+        hidden := Step("call", Tensor.eq, (mask, False if is_boolean else -math.inf), {}, mask.shape, torch.bool)
+    )
+    steps.append(rows := Step("call", Tensor.all, (hidden, -1, True), {}, (*mask.shape[:-1], 1), torch.bool))
+    step.become("call", Tensor.masked_fill, attended, rows, math.nan)
 
 
 def _attention_scores(output: Step, users: dict[Step, list[Step]]) -> _Scores | None:

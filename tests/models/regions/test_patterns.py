@@ -4,6 +4,7 @@ A case checks whether the pattern fired, and that the rewritten graph, replayed 
 """
 
 import copy
+import dataclasses
 import math
 import operator
 
@@ -275,6 +276,26 @@ def test_a_row_that_the_lowest_number_hides_is_the_mean_of_the_values(accelerate
         assert_close(result := model(*args), code(None, *args))
         assert_close(result[0, :, 0], v[0].mean(1))
     assert handle.calls == {"": 2}
+
+
+def filled(_, q, k, v, mask):
+    return attend((fixed(q) @ fixed(k).mT).masked_fill(mask.isinf(), -INF), fixed(v))
+
+
+@pytest.mark.parametrize("code", [biased, filled])
+def test_a_query_that_sees_no_key_keeps_its_nan(accelerate, code):
+    args = masked_inputs(5)
+    args[3][0, :, 1] = -INF
+    wanted = code(None, *args)
+    assert wanted[0, :, 1].isnan().all()
+    on_a_gpu = dataclasses.replace(traced(model := Model(code), *args), device=torch.device("cuda"))
+    graph = recognise_steps(on_a_gpu)
+    assert "attention" in kinds(graph.steps)
+    assert_close(replay(graph, model), wanted, equal_nan=True)
+    handle = accelerate(model, tuple(masked_inputs(5)))
+    assert_close(model(*args), wanted, equal_nan=True)
+    model(*masked_inputs(7))
+    assert handle.calls == {"": 1}
 
 
 @pytest.mark.parametrize("spoilt", [1, 2], ids=["key", "value"])
