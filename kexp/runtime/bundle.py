@@ -13,7 +13,7 @@ import torch
 
 from kexp.runtime.kernel import Kernel, guard, import_entry, with_fallback
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MAX_REMEMBERED_SHAPES = 4096
 

@@ -1,65 +1,114 @@
-"""What a flat forward took for granted about its modules, and a quick way to see that none of it has changed."""
+"""A guard is a route and the description of the value that the trace found there."""
 
 import enum
-import functools
 import inspect
-import itertools
 import numbers
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from kexp.runtime.code import LITERALS, agrees, code_marks, globals_read
+from kexp.runtime.code import LITERALS, generated_by, is_library, module_name
+from kexp.runtime.routes import ABSENT, Raised
 
-Route = tuple[str | int, ...]  # attribute names, indices and keys that lead from a module to a value
-
-ABSENT = object()
-CONTAINERS = (list, tuple, dict)
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+CONSTANTS = (
+    *LITERALS,
+    *(bytes, complex, range, type(...), type(NotImplemented), torch.layout, torch.memory_format, torch.finfo),
+    *(torch.iinfo, torch._ops.OpOverload, torch._ops.OpOverloadPacket, re.Pattern),
+)
+# Python calls these without reading an attribute, so a class is guarded against gaining one.
+SPECIAL_METHODS = frozenset(
+    f"__{name}__"
+    for name in (
+        *("new", "init", "post_init", "call", "getattr", "getattribute", "setattr", "enter", "exit", "bool", "len"),
+        *("iter", "contains", "getitem", "setitem", "missing", "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"),
+        *(side + name for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r", "i")),
+    )
+)
 
-_forward = operator.attrgetter("forward")
 
-
-def route_text(route: Iterable[str | int]) -> str:
-    return ".".join(map(str, route)) or "the model"
-
-
-def member(owner: Any, key: str | int) -> Any:
-    try:
-        return owner[key] if isinstance(owner, CONTAINERS) else getattr(owner, str(key))  # type: ignore[index]
-    except (AttributeError, LookupError, TypeError):
-        return ABSENT
-
-
-def follow(root: Any, route: Iterable[str | int]) -> Any:
-    return functools.reduce(member, route, root)
+def is_constant(value: Any) -> bool:
+    """Whether its `repr` says all there is to it, now and for good."""
+    cls = type(value)
+    if cls in (tuple, torch.Size, frozenset):
+        return all(map(is_constant, value))
+    if cls is slice:
+        return is_constant((value.start, value.stop, value.step))
+    is_number = isinstance(value, numbers.Number) or cls.__name__ in ("bool", "bool_")  # NumPy's too
+    return cls in CONSTANTS or (is_number and is_library(cls.__module__) and not isinstance(value, enum.Enum))
 
 
 def describe(value: Any) -> str:
     """One level of a value, in words that are the same in every process."""
+    cls = type(value)
     if value is ABSENT:
         return "absent"
-    if isinstance(value, (*LITERALS, numbers.Number, enum.Enum)):
+    if cls is Raised:
+        return f"the cause of a {value.error}"
+    if cls in (set, frozenset):
+        return f"a {cls.__name__} of {sorted(map(describe, value))}"
+    if is_constant(value) or isinstance(value, enum.Enum):
         return repr(value)
     if isinstance(value, torch.Tensor):
-        kind = "tensor" if type(value) in PLAIN_TENSORS and value.layout is torch.strided else type(value).__name__
-        return f"a {value.dtype} {kind} of shape {tuple(value.shape)} on {value.device}"
+        kind = "tensor" if cls in PLAIN_TENSORS and value.layout is torch.strided else cls.__name__
+        shape = "nested" if value.is_nested else tuple(value.shape)
+        return f"a {value.dtype} {kind} of shape {shape} on {value.device}"
     if isinstance(value, dict):
-        return f"a dict of {list(value)}"
+        return f"a {cls.__name__} of [{', '.join(map(describe, value))}]"
     if isinstance(value, list | tuple):
-        return f"a sequence of {len(value)}"
-    if isinstance(value, set | frozenset):
-        return f"a set of {sorted(map(describe, value))}"
-    if isinstance(value, functools.partial):
-        return f"{describe(value.func)} with {value.args} and {value.keywords}"
-    if inspect.isroutine(value) or isinstance(value, type):
-        return f"{getattr(value, '__qualname__', type(value).__name__)}{code_marks(value)}"
-    children = f" of {list(vars(value)['_modules'])}" if isinstance(value, nn.Module) else ""
-    return f"a {type(value).__name__}{children}{code_marks(type(value))}"
+        return f"a {cls.__name__} of {getattr(value, '_fields', None) or len(value)}"
+    if isinstance(value, type):
+        return _class(value)
+    if isinstance(value, ModuleType):
+        return f"the module {value.__name__}" if is_library(value.__name__) else "a module"
+    if cls is FunctionType:
+        return _function(value)
+    if is_builtin(value):
+        return f"{_library(value)}.{value.__name__}"
+    return f"a {cls.__name__}" + (f" of {list(vars(value)['_modules'])}" if isinstance(value, nn.Module) else "")
+
+
+def is_builtin(value: Any) -> bool:
+    """A function, a method or a property that is written in C."""
+    cls = type(value)
+    if cls.__module__.partition(".")[0] == "numpy":
+        return callable(value) and hasattr(value, "__name__")
+    is_routine = inspect.isbuiltin(value) or hasattr(value, "__objclass__")
+    is_python = cls in (FunctionType, MethodType, MemberDescriptorType, type)
+    return cls.__module__ == "builtins" and is_routine and not is_python
+
+
+def _library(value: Any) -> str:
+    return module_name(value).partition(".")[0].lstrip("_")
+
+
+def _function(function: FunctionType) -> str:
+    """Those that ran have a guard on their code as well."""
+    code = function.__code__
+    if generated_by(code):
+        parameters = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+        return f"a generated {function.__name__}({', '.join(parameters)})"
+    if not is_library(module_name(function)):
+        return f"the function {code.co_qualname}"
+    wrapped = "" if function.__name__ == code.co_name else f" around {function.__name__}"
+    return f"{_library(function)}.{code.co_qualname}{wrapped}"
+
+
+def _class(cls: type) -> str:
+    names = [
+        f"{_library(base)}.{base.__name__}" if is_library(base.__module__) else base.__name__ for base in cls.__mro__
+    ]
+    added = {
+        name
+        for base in cls.__mro__
+        for name in vars(base).keys() & SPECIAL_METHODS
+        if not (is_library(base.__module__) and is_library(module_name(vars(base)[name])))
+    }
+    bases = "" if is_library(cls.__module__) or len(names) < 3 else f"({', '.join(names[1:-1])})"
+    return f"the class {names[0]}{bases}" + (f" with {', '.join(sorted(added))}" if added else "")
 
 
 def runs_own_forward(module: nn.Module) -> bool:
@@ -74,81 +123,20 @@ def runs_own_forward(module: nn.Module) -> bool:
     )
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """The hooks that would be skipped if the module's forward did not call its inner modules."""
-    inner = list(module.modules())[1:]
+def hook_tables(inner: list[nn.Module]) -> list[dict[int, Any]]:
+    """The hooks that would be skipped if a forward did not call these modules."""
     everywhere = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
-    return [table for one in inner for table in (one._forward_pre_hooks, one._forward_hooks)] + everywhere * bool(inner)
+    own = [table for one in inner for table in (one._forward_pre_hooks, one._forward_hooks)]
+    return own + everywhere if inner else []
 
 
-def obstacle(module: nn.Module) -> str | None:
-    """Why no flat forward can stand in for this module as it is now."""
+def obstacle(module: nn.Module, outside: list[nn.Module]) -> str | None:
+    """Why no flat forward can stand in for this module as it is now. It also uses the modules `outside` it."""
+    modules = [*module.modules(), *outside]
     if any(one.training for one in module.modules()):
         return "training mode"
-    if any(hook_tables(module)):
+    if any(hook_tables(modules[1:])):
         return "hooks on inner modules"
-    if not all(map(runs_own_forward, module.modules())):
+    if not all(map(runs_own_forward, modules)):
         return "a replaced forward"
     return None
-
-
-class Snapshot:
-    """Checks the facts once. After that, `changed` makes a few passes in C over everything that they came from."""
-
-    def __init__(self, module: nn.Module, facts: Mapping[Route, str], shared: Sequence[tuple[Route, Route]]) -> None:
-        self._modules = list(module.modules())
-        self._hooks_made, self._hooks = RemovableHandle.next_id, hook_tables(module)
-        self._hooked = any(self._hooks)
-        self._slots: dict[tuple[int, str], dict[str, Any]] = {}
-        self._tables: dict[int, Any] = {}
-        self.problem = obstacle(module)
-        for one in self._modules:
-            self._watch(one, "training")
-            self._watch(one, "forward")
-            if one._modules:
-                self._tables[id(one._modules)] = one._modules
-        self._types = list(map(type, self._modules))
-        self._classes = list(set(self._types))
-        self._forwards = list(map(_forward, self._classes))
-        self._slots |= {(id(table), name): table for cls in self._classes for table, name in globals_read(cls)}
-        found: dict[Route, Any] = {(): module}
-        for route in sorted(facts, key=len):
-            if route:
-                owner = found[route[:-1]] if route[:-1] in found else follow(module, route[:-1])
-                found[route] = member(owner, route[-1])
-                self._watch(owner, route[-1])
-            if not self.problem and not agrees(text := describe(found[route]), facts[route]):
-                self.problem = f"{route_text(route)} is {text}, and was {facts[route]} when it was traced"
-        for left, right in shared:
-            if not self.problem and found[left] is not found[right]:
-                self.problem = f"{route_text(left)} and {route_text(right)} were one object when they were traced"
-        self._tables |= {id(value): value for value in found.values() if isinstance(value, list | dict | set)}
-        self._holders, self._keys = list(self._slots.values()), [key for _, key in self._slots]
-        self._values, self._live = self._read_slots(), list(self._tables.values())
-        self._copies = [table.copy() for table in self._live]
-        self.tensors = [x for x in found.values() if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
-
-    def changed(self) -> bool:
-        if (made := RemovableHandle.next_id) != self._hooks_made:  # the hook may have gone into a new table
-            self._hooks, self._hooks_made = hook_tables(self._modules[0]), made
-        try:
-            return (
-                any(self._hooks) is not self._hooked
-                or list(map(type, self._modules)) != self._types
-                or list(map(_forward, self._classes)) != self._forwards
-                or not all(map(operator.is_, self._read_slots(), self._values))
-                or self._live != self._copies
-            )
-        except (RuntimeError, ValueError):  # two different arrays were compared
-            return True
-
-    def _read_slots(self) -> list[Any]:
-        return list(map(dict.get, self._holders, self._keys, itertools.repeat(ABSENT)))
-
-    def _watch(self, owner: Any, key: Any) -> None:
-        if isinstance(owner, nn.Module):
-            if key not in owner._modules:
-                holder = next((table for table in (owner._parameters, owner._buffers) if key in table), vars(owner))
-                self._slots[id(holder), key] = holder
-        elif hasattr(owner, "__dict__"):  # all of it, since an object may keep a value under another name
-            self._tables[id(vars(owner))] = vars(owner)

@@ -1,7 +1,6 @@
 """Applies a model's bundle to one instance of that model."""
 
 import functools
-import json
 import os
 import warnings
 from collections import Counter
@@ -13,13 +12,11 @@ from torch import nn
 
 from kexp.runtime import native, packed
 from kexp.runtime.bundle import MANIFEST, BundleError, read_manifest
-from kexp.runtime.code import agrees
-from kexp.runtime.facts import Route, describe, follow, route_text, runs_own_forward
+from kexp.runtime.facts import runs_own_forward
 from kexp.runtime.kernel import import_entry
 from kexp.runtime.override import Override, can_override, is_overridden
+from kexp.runtime.plan import Plan
 from kexp.runtime.regions import Region, Shared, Variant
-
-REGIONS = "regions.json"
 
 
 class Handle:
@@ -108,25 +105,21 @@ def structure(model: nn.Module) -> dict[str, str]:
 
 def install(model: nn.Module, folder: Path, pack: bool = True) -> Handle:
     """Applies the generated files in `folder`."""
-    plan = json.loads((folder / REGIONS).read_text(encoding="utf-8"))
-    _refuse_other_model(model, plan["structure"], folder)
-    facts = {tuple(route): text for route, text in plan["facts"]}
-    pairs = [(tuple(left), tuple(right)) for left, right in plan["shared"]]
-    for route, text in facts.items():
-        if not agrees(now := describe(follow(model, route)), text):
-            message = f"{route_text(route)} is {now}, and the bundle was made for {text}"
-            warnings.warn(f"{message}. The modules around it run their original code while that is so.", stacklevel=4)
-            break
-    libraries, forwards = _load_kernels(folder, plan["kernels"]), _forwards(folder)
-    shared = Shared(libraries, forwards, type(model).__module__, packed.Owner(pack))
-    for path, entry in plan["regions"].items():
+    plan = Plan(folder, model)
+    _refuse_other_model(model, plan.structure, folder)
+    shared = Shared(_load_kernels(folder, plan.kernels), _forwards(folder), packed.Owner(pack))
+    for path, entry in plan.regions.items():
         module, variants = model.get_submodule(path), dict[frozenset[str], list[Variant]]()
-        for spec in (plan["variants"][number] for number in entry["variants"]):
-            variant = Variant(spec["file"], spec["bound"], spec["kernel_calls"], spec.get("cuda_graph", False))
+        for spec in (plan.variants[number] for number in entry["variants"]):
+            graphed, positional = spec.get("cuda_graph", False), spec.get("positional")
+            variant = Variant(spec["file"], spec["bound"], spec["kernel_calls"], graphed, positional)
             variants.setdefault(frozenset(spec["arguments"]), []).append(variant)
-        own_facts = functools.partial(_within, tuple(path.split(".")) if path else (), facts, pairs)
         if runs_own_forward(module):
-            shared.regions.append(Region(module, path, entry["parameters"], variants, own_facts, shared))
+            guards = plan.guards(module, path)
+            shared.regions.append(Region(module, path, entry["parameters"], variants, guards, shared))
+    failures = (region.guards.first_failure(region.module) for region in shared.regions)
+    if failure := next(filter(None, failures), None):
+        warnings.warn(f"{failure}. The modules around it run their original code while that is so.", stacklevel=4)
     return Handle(shared)
 
 
@@ -167,13 +160,3 @@ def _forwards(folder: Path) -> Callable[[str], Callable[..., Any]]:
         return names["forward"]
 
     return forward
-
-
-def _within(
-    prefix: Route, facts: Mapping[Route, str], pairs: list[tuple[Route, Route]]
-) -> tuple[dict[Route, str], list[tuple[Route, Route]]]:
-    start = len(prefix)
-    return (
-        {route[start:]: text for route, text in facts.items() if route[:start] == prefix},
-        [(left[start:], right[start:]) for left, right in pairs if left[:start] == right[:start] == prefix],
-    )

@@ -46,25 +46,11 @@ class Binder:
             raise Unbindable("an empty weight")
         weight_at, n_stride, k_stride = self._weight(library, spec, weights)
         bias_at = self.address(*biases) if biases else 0
-        run, (block_rows, block_depth, split_rows) = native.function(library, spec["function"]), spec["blocking"]
+        run, fixed = native.function(library, spec["function"]), (n, k, n_stride, k_stride, *spec["blocking"])
 
         def product(x: int, rows: int, threads: int, *rest: int) -> None:
             if rows:  # the kernel divides by them
-                run(
-                    x,
-                    weight_at,
-                    rows,
-                    n,
-                    k,
-                    n_stride,
-                    k_stride,
-                    block_rows,
-                    block_depth,
-                    split_rows,
-                    threads,
-                    bias_at,
-                    *rest,
-                )
+                run(x, weight_at, rows, *fixed, threads, bias_at, *rest)
 
         return product
 

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from kexp.runtime import native, packed
-from kexp.runtime.facts import ABSENT, Route, Snapshot, follow, route_text
+from kexp.runtime import format1, native, packed
 from kexp.runtime.flat import MAX_KEPT_BYTES, Scratch, served
 from kexp.runtime.graphs import Graphed
-from kexp.runtime.override import stand_in as stand_in
 from kexp.runtime.products import OUT_OF_MEMORY, Binder, Unbindable
+from kexp.runtime.routes import ABSENT, Route, follow, route_text
+from kexp.runtime.snapshot import Guards, Snapshot
 from kexp.runtime.weights import WeightGuard
 
 OTHER_ARGUMENTS = "arguments of a kind that was not traced"
@@ -41,7 +41,6 @@ class Shared:
 
     kernels: dict[str, Any]  # a library for each C++ file, and a function for each other entry
     forward: Callable[[str], Callable[..., Any]]  # by file
-    home: str  # the Python module that defines the model's class
     owner: packed.Owner  # of the copies of weights
     regions: list["Region"] = field(default_factory=list)
     scratch: list[Scratch] = field(default_factory=list)  # not in use now
@@ -80,6 +79,7 @@ class Variant:
     bound: Sequence[Sequence[Any]]
     kernel_calls: Mapping[str, int]  # in one call, by label
     cuda_graph: bool
+    positional: int | None  # how many arguments must be passed by position, where a decorator can tell
     calls: int = 0
 
 
@@ -99,7 +99,7 @@ class Region:
     path: str
     parameters: Sequence[str]
     variants: dict[frozenset[str], list[Variant]]
-    facts: Callable[[], tuple[dict[Route, str], list[tuple[Route, Route]]]]
+    guards: Guards
     shared: Shared
     state: _State | None = None
 
@@ -112,14 +112,14 @@ class Region:
         if not variants or len(arguments) != len(args) + len(kwargs):
             return self._fall_back(OTHER_ARGUMENTS)
         was_short = shared.owner.short_of_memory
-        result = self._serve(arguments, variants)
+        result = self._serve(arguments, len(args), variants)
         if shared.owner.short_of_memory and not was_short:  # the copies made so far would starve the activations
             shared.release()
             if result is NotImplemented:
                 return self._run_short_of_memory(args, kwargs)
         return result
 
-    def _serve(self, arguments: dict[str, Any], variants: list[Variant]) -> Any:
+    def _serve(self, arguments: dict[str, Any], positional: int, variants: list[Variant]) -> Any:
         shared, state = self.shared, self.state
         if state is None or state.changed():
             state = self._renew(state)
@@ -133,6 +133,8 @@ class Region:
             scratch = Scratch()
         result, reason = NotImplemented, OTHER_ARGUMENTS
         for variant in variants:
+            if variant.positional not in (None, positional):
+                continue
             forward = state.ready.get(variant) or self._prepare(state, variant)
             if isinstance(forward, str):
                 reason = forward
@@ -174,7 +176,7 @@ class Region:
                     if region.state is not None and region.state.changed():
                         region.state = None
             if self.state is None:
-                snapshot = Snapshot(self.module, *self.facts())
+                snapshot = Snapshot(self.module, self.guards)
                 self.state = _State(snapshot, WeightGuard(snapshot.tensors))
             return self.state
 
@@ -205,7 +207,7 @@ class Region:
         if kind == "address":
             return binder.address(self._weight(state, spec))
         if kind == "class":
-            return _find_class(spec[0] or self.shared.home, spec[1])
+            return _find_class(*spec)
         library = self.shared.kernels.get(spec if kind == "entry" else spec["file"])
         if library is None:
             raise Unbindable("a kernel that cannot run here")
@@ -213,6 +215,8 @@ class Region:
             return functools.partial(self.shared.owner.run, served, library)
         if kind == "kernel":
             return native.function(library, spec["function"])
+        if kind == "unchecked attention":
+            return format1.with_keys(native.function(library, spec["function"]))
         weights, biases = ([self._weight(state, route) for route in spec[key]] for key in ("weights", "biases"))
         return binder.product(library, spec, weights, biases)
 

@@ -71,4 +71,4 @@ class WeightGuard:
 
     def _guard_layouts(self) -> TensorGuards:
         """Checks in a third of the time that `_read_layouts` takes."""
-        return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]
+        return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)

@@ -62,8 +62,11 @@ def random_case(seed, lean=False):
     traced = history.traced_calls()
     reimport = rng.choice(["random_model", "deployed_model"]) if rng.random() < 0.3 else None
     edits = [rng.choice(program.edits)] if reimport and program.edits and rng.random() < 0.4 else []
-    steps = [*(cast if reimport else ()), *([history.change()] if rng.random() < 0.1 else ())]
-    steps += ["apply(pack=False)" if rng.random() < 0.2 else "apply()", *history.steps(traced)]
+    early = [history.change()] if rng.random() < 0.1 else []
+    steps = [*(cast if reimport else ()), *early, "apply(pack=False)" if rng.random() < 0.2 else "apply()"]
+    if early:  # a guard that failed from the start may come to hold
+        steps += [traced[0], "revert()"]
+    steps += history.steps(traced)
     options = {} if lean else _options(rng, program)
     texts = (tuple(traced), tuple(steps), tuple(setup))
     return Case(program.model, program.helpers, *texts, options, reimport, tuple(edits))

@@ -1,6 +1,7 @@
 """Runs a model's workload, and traces each of its modules on every kind of call that it gets."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,13 @@ from torch import nn
 from kexp.errors import KexpError
 from kexp.models.regions.graph import Untraceable, leaves
 from kexp.models.regions.recording import Recording
-from kexp.models.regions.tracing import Trace, parameters, trace
+from kexp.models.regions.tracing import Trace, is_decorated, parameters, trace
 from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import Route, runs_own_forward
+from kexp.runtime.facts import runs_own_forward
 from kexp.runtime.model import structure
-from kexp.runtime.regions import by_name, stand_in
+from kexp.runtime.override import stand_in
+from kexp.runtime.regions import by_name
+from kexp.runtime.routes import Route
 
 Call = tuple[Sequence[Any], Mapping[str, Any]] | Callable[[nn.Module], object]
 
@@ -62,7 +65,8 @@ def find_regions(model: nn.Module, calls: Sequence[Call]) -> Regions:
         for finder.call, call in enumerate(calls):
             call(model) if callable(call) else model(*call[0], **call[1])
     regions = [finder.regions[path] for path, _ in model.named_modules() if path in finder.regions]
-    return Regions([region for region in regions if region.traces], finder.refused, finder.examples, structure(model))
+    traced = [region for region in regions if region.traces]
+    return Regions(traced, finder.refused, finder.examples, structure(model))
 
 
 @dataclass
@@ -123,7 +127,7 @@ class _Finder:
         if any(isinstance(value, torch.Tensor) and value.is_nested for value in values):
             self._withdraw()
             return False
-        key: tuple[Any, ...] = (path, *arguments, *map(_sketch, values))
+        key: tuple[Any, ...] = (path, is_decorated(module) and len(args), *arguments, *map(_sketch, values))
         if not self._surrounded:
             key += (self.call, next((value.shape for value in values if isinstance(value, torch.Tensor)), None))
         # An object such as a cache may be empty on one call and filled on the next.
@@ -134,27 +138,41 @@ class _Finder:
                 kind.example.repeats += 1
             return kind.traced
         kind.tries -= 1
-        recording = self._recording = Recording()
-        recording.site = route_of(path)
         try:
-            traced = trace(module, args, kwargs, recording, type(self.model).__module__)
+            traced = self._trace(path, module, args, kwargs)
         except Untraceable as refusal:
             self.refused.setdefault(path, f"it {refusal}")
             kind.traced, kind.example = False, None
             return False
-        finally:
-            self._recording = None
         kind.traced = True
-        self._running.append((path, traced))
-        if self._surrounded:
-            for step in traced.graph.steps:
-                step.example = None
-        else:
+        region = self.regions.setdefault(path, Region(path, _size(module), names))
+        if not self._surrounded:
             self.examples.append(example := Example(self.call, path, traced))
             kind.example = example
-        region = self.regions.setdefault(path, Region(path, _size(module), names))
-        if not any(earlier.serves(traced) for earlier in region.traces):
-            region.traces = [*(earlier for earlier in region.traces if not traced.serves(earlier)), traced][:MAX_TRACES]
+        is_new = self._keep(region, traced, is_example=not self._surrounded)
+        if is_new and module is self.model and is_decorated(module) and not stateful:
+            with contextlib.suppress(Untraceable):
+                self._keep(region, self._trace(path, module, *_respelled(names, args, kwargs)), is_example=False)
+        return True
+
+    def _trace(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Trace:
+        recording = self._recording = Recording()
+        recording.site = route_of(path)
+        try:
+            return contextvars.copy_context().run(trace, module, args, kwargs, recording, type(self.model).__module__)
+        finally:
+            self._recording = None
+            recording.close()
+
+    def _keep(self, region: Region, traced: Trace, is_example: bool) -> bool:
+        """False where an earlier trace handles the same calls."""
+        self._running.append((region.path, traced))
+        if not is_example:
+            for step in traced.graph.steps:
+                step.example = None
+        if any(earlier.serves(traced) for earlier in region.traces):
+            return False
+        region.traces = [*(earlier for earlier in region.traces if not traced.serves(earlier)), traced][:MAX_TRACES]
         return True
 
     def _withdraw(self) -> None:
@@ -162,6 +180,14 @@ class _Finder:
         for path, traced in self._running:
             self.refused.setdefault(path, "it uses nested tensors")
             self.regions[path].traces = [other for other in self.regions[path].traces if other is not traced]
+
+
+def _respelled(names: list[str], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The same call in the other usual way: people write both `model(ids)` and `model(input_ids=ids)`."""
+    if args:
+        return (), by_name(names, args, kwargs)
+    first = [name for name in names[:1] if name in kwargs]
+    return [kwargs[name] for name in first], {name: kwargs[name] for name in kwargs if name not in first}
 
 
 def _sketch(value: Any) -> Any:

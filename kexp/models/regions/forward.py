@@ -14,7 +14,7 @@ from kexp.models.regions.layouts import Dims, Layout, dense_strides, is_dense, v
 from kexp.models.regions.listing import MISS, Line, Listing
 from kexp.models.regions.sizes import equal, plain, same_shape
 from kexp.models.regions.spelling import call_text, dim_text, value_text
-from kexp.runtime.facts import Route
+from kexp.runtime.routes import Route
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class _Writer:
         is_buffer = layout is not None and layout.is_buffer and layout.base == tensor
         if step.strides is None or (layout and is_buffer and same_shape(layout.strides, step.strides)):
             return tensor
+        if step.kind == "narrow":  # a part of a merged product, which in eager has memory of its own
+            return self.listing.once(f"{tensor}.clone(memory_format=torch.contiguous_format)")
         if not is_buffer and is_dense(step.shape, step.strides):
             return self.listing.once(f"{tensor}.contiguous()")
         return self.listing.once(f"restrided({tensor}, {self._text(step.strides)})")

@@ -14,7 +14,7 @@ from kexp.models.regions.rewrites import source
 from kexp.models.regions.rules import ARITHMETIC
 from kexp.models.regions.sizes import same_shape
 from kexp.models.regions.spelling import short_name
-from kexp.runtime.facts import Route
+from kexp.runtime.routes import Route
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_EPILOGUE_STEPS = 24
@@ -124,7 +124,8 @@ def merge_products(graph: Graph) -> Graph:
             key: sum((getattr(part.detail, key) for part in parts), ()) for key in ("weights", "biases", "labels")
         }
         shape = (*first.shape[:-1], sum(part.shape[-1] for part in parts))
-        before[first] = dataclasses.replace(first, shape=shape, detail=dataclasses.replace(first.detail, **joined))
+        detail = dataclasses.replace(first.detail, **joined)
+        before[first] = dataclasses.replace(first, shape=shape, strides=None, detail=detail)
         for part in parts:
             part.become("narrow", torch.Tensor.narrow, before[first], len(shape) - 1, start, part.shape[-1])
             start += part.shape[-1]
@@ -133,9 +134,9 @@ def merge_products(graph: Graph) -> Graph:
 
 
 def _only_heads_use(step: Step, users: dict[Step, list[Step]]) -> bool:
-    """Whether the value goes only to steps that take strided tensors with no copy, and nobody observes its strides."""
-    return step.strides is None and all(
-        _only_heads_use(user, users)
+    """Whether the value goes only to steps that take strided tensors with no copy, or to observers, who get a copy."""
+    return all(
+        user.strides is None and _only_heads_use(user, users)
         if user.kind in (*VIEWS, "same")
         else user.kind not in ("product", "pointwise", "reduction")
         for user in users[step]

@@ -14,7 +14,7 @@ from kexp.models.regions.plan import Plan
 from kexp.models.regions.promoted import call_promoted
 from kexp.models.regions.rewrites import drop_no_ops, find_attention, find_rope, share_heads
 from kexp.records import Candidate
-from kexp.runtime.model import REGIONS
+from kexp.runtime.plan import REGIONS
 from kexp.search.bundling import write_kernel, write_manifest
 
 REWRITES = (

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from kexp.models.regions.arguments import plain_keys
+from kexp.models.regions.contents import changes
 from kexp.models.regions.graph import Step, Untraceable
-from kexp.models.regions.watching import Watched, Watcher, attributes, changes, has_attributes, plain_keys
+from kexp.models.regions.watching import Watched, Watcher
 from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import CONTAINERS, route_text
+from kexp.runtime.routes import CONTAINERS, own_tables, route_text
 
 NATIVE_MODULES = ("builtins", "collections", "_thread")  # whose classes keep state outside of `vars`
 
@@ -16,7 +18,9 @@ NATIVE_MODULES = ("builtins", "collections", "_thread")  # whose classes keep st
 def outcome(watcher: Watcher, returned: Any) -> tuple[Any, list[Step]]:
     """The result, and the writes."""
     builder = _Builder(watcher)
-    return builder.encode(returned), [step for watched in watcher.watched.values() for step in builder.writes(watched)]
+    return builder.encode(returned), [
+        step for watched in list(watcher.watched.values()) for step in builder.writes(watched)
+    ]
 
 
 class _Builder:
@@ -30,9 +34,13 @@ class _Builder:
             return self.recording.encode(value)
         if watched := self.watcher.watched.get(id(value)):
             source = watched.source
-            return source if isinstance(source, Step) else self.recording.add(Step("bound", detail=("value", source)))
+            if isinstance(source, Step):
+                return source
+            if any(isinstance(key, tuple) and key[0] in ("class", "call") for key in source):
+                raise Untraceable(f"returns {route_text(source)}")
+            return self.recording.add(Step("bound", detail=("value", source)))
         if isinstance(value, type):
-            return self.watcher.class_step(value)
+            return self.watcher.arguments.class_step(value)
         if id(value) not in self._built:
             self._built[id(value)] = value, self.recording.add(Step("python", *self._construction(value)))
         return self._built[id(value)][1]
@@ -46,8 +54,8 @@ class _Builder:
                     raise Untraceable(f"changes {route_text((*source, keys[0]))}")
             elif isinstance(table, list):
                 found += [Step("write", "{}[:] = {}", (source, self._parts(table)))] if keys else []
-            elif not set(keys) <= set(table):
-                raise Untraceable(f"deletes a part of a {type(watched.value).__name__}")
+            elif list(table)[: len(copy)] != list(copy):
+                raise Untraceable(f"deletes or moves a part of a {type(watched.value).__name__}")
             # An attribute that was given the value that it had may have another on the next call.
             elif entries := {
                 key: table[key] for key in table if key in keys or (not is_items and key in watched.written)
@@ -60,14 +68,17 @@ class _Builder:
         cls = type(value)
         if cls in CONTAINERS:
             return "{}", (self._parts(value),)
-        if isinstance(value, tuple) and not (has_attributes(value) and attributes(value)):
-            return "{}(*{})" if hasattr(cls, "_make") else "{}({})", (self.watcher.class_step(cls), self._parts(value))
+        if isinstance(value, tuple) and not any(own_tables(value)):
+            return "{}(*{})" if hasattr(cls, "_make") else "{}({})", (
+                self.watcher.arguments.class_step(cls),
+                self._parts(value),
+            )
         natives = {base for base in cls.__mro__ if base.__module__ in NATIVE_MODULES} - {object, dict, OrderedDict}
         slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-        if not has_attributes(value) or natives or slots or callable(value):
+        if not own_tables(value) or natives or slots or callable(value):
             raise Untraceable(f"makes a {cls.__name__}, which cannot be made again")
         items = [self._parts(value)] if isinstance(value, dict) else []
-        parts = (self.watcher.class_step(cls), self._parts(attributes(value)), *items)
+        parts = (self.watcher.arguments.class_step(cls), self._parts(own_tables(value)[0]), *items)
         return f"rebuild({', '.join(['{}'] * len(parts))})", parts
 
     def _parts(self, container: Any) -> Any:

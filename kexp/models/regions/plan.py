@@ -1,14 +1,20 @@
 """Writes regions.json, which says which flat forward serves which module, and under which guards."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from kexp.models.regions.finding import route_of
 from kexp.models.regions.forward import Forward
 from kexp.models.regions.tracing import Trace
-from kexp.runtime.facts import Route
+from kexp.runtime.bundle import FORMAT
+from kexp.runtime.code import INTERPRETER
+from kexp.runtime.facts import describe
+from kexp.runtime.plan import relative, with_modules
+from kexp.runtime.routes import Route, follow
+
+TORCH_MODULES = {"F": "torch.nn.functional", "torch": "torch"}  # by their names in a flat forward
 
 
 class Plan:
@@ -18,16 +24,15 @@ class Plan:
         self.files: dict[str, str] = {}  # by text
         self._regions: dict[str, Any] = {}
         self._variants: dict[str, int] = {}  # by their JSON
-        self._facts: dict[Route, str] = {}
-        self._shared: dict[tuple[Route, Route], None] = {}
+        self._guards: dict[str, dict[Route, str]] = {}  # by the region's path
 
     def add(self, path: str, parameters: list[str], trace: Trace, forward: Forward, graphed: bool) -> None:
-        prefix = route_of(path)
-        facts = {(*prefix, *route): text for route, text in trace.facts.items()}
-        if any(self._facts.get(route, text) != text for route, text in facts.items()):
+        rename = functools.partial(relative, trace.home)
+        guards = {with_modules(route, rename): text for route, text in trace.guards.items()} | _torch_guards(forward)
+        earlier = self._guards.setdefault(path, {})
+        if any(earlier.get(route, text) != text for route, text in guards.items()):
             return  # the workload changed the model between two calls, and the first state is the one that is served
-        self._facts |= facts
-        self._shared |= dict.fromkeys(((*prefix, *left), (*prefix, *right)) for left, right in trace.shared)
+        earlier |= guards
         stem = re.sub(r"\W", "_", path, flags=re.ASCII)[-80:] or "model"
         file = self.files.setdefault(forward.text, f"forwards/{len(self.files):02}_{stem}.py")
         variant = {
@@ -35,7 +40,8 @@ class Plan:
             "arguments": trace.arguments,
             "kernel_calls": forward.kernel_calls,
             **({"cuda_graph": True} if graphed else {}),
-            "bound": forward.bound,
+            **({} if trace.positional is None else {"positional": trace.positional}),
+            "bound": [(kind, (rename(spec[0]), spec[1]) if kind == "class" else spec) for kind, spec in forward.bound],
         }
         number = self._variants.setdefault(json.dumps(variant), len(self._variants))
         numbers = self._regions.setdefault(path, {"parameters": parameters, "variants": []})["variants"]
@@ -44,15 +50,19 @@ class Plan:
 
     def text(self, structure: Mapping[str, str], kernels: list[str]) -> str:
         """JSON with one entry a line."""
+        numbers: dict[tuple[Route, str], int] = {}  # alike regions have the same guards
+        regions = {
+            path: region | {"guards": [numbers.setdefault(guard, len(numbers)) for guard in self._guards[path].items()]}
+            for path, region in self._regions.items()
+        }
         parts = {
             "kernels": kernels,
-            "regions": self._regions,
+            "regions": regions,
             "variants": list(map(json.loads, self._variants)),
             "structure": structure,
-            "facts": list(self._facts.items()),
-            "shared": list(self._shared),
+            "guards": list(numbers),
         }
-        blocks = []
+        blocks = [f'"format": {FORMAT}', f'"interpreter": "{INTERPRETER}"']
         for name, part in parts.items():
             keyed = isinstance(part, Mapping)
             lines = (
@@ -62,3 +72,10 @@ class Plan:
             )
             blocks.append(f'"{name}": {"{" if keyed else "["}\n  ' + ",\n  ".join(lines) + f"\n{'}' if keyed else ']'}")
         return "{\n" + ",\n".join(blocks) + "\n}\n"
+
+
+def _torch_guards(forward: Forward) -> dict[Route, str]:
+    """A rewrite may call a function that the original code does not, and a patch of it must then change nothing."""
+    called = re.findall(r"\b(F|torch)\.(\w+)\(", forward.text)
+    routes = [(("module", TORCH_MODULES[module]), name) for module, name in called]
+    return {route: describe(follow(None, route)) for route in routes}

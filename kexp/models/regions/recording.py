@@ -11,8 +11,8 @@ from kexp.models.regions.aliasing import OVERLAPPING, Aliases, may_skip_copy
 from kexp.models.regions.graph import Step, Untraceable
 from kexp.models.regions.sizes import Size, Sizes
 from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import Route
 from kexp.runtime.flat import is_plain
+from kexp.runtime.routes import Route
 
 GIVEN = ("python", "weight")  # the kinds of step whose tensors are the caller's
 OF_OBJECT = "of the object"  # marks the checks that read more of a tensor than its sizes and values
@@ -60,6 +60,10 @@ class Recording:
         self.given_steps: set[Step] = set()  # whose memory may be an argument's or a weight's
         self._tensors: dict[int, _Binding] = {}
         self._from_floats: set[Step] = set()
+
+    def close(self) -> None:
+        """`torch.utils.swap_tensors` refuses a tensor that is referred to weakly."""
+        self._tensors.clear()
 
     def add(self, step: Step) -> Step:
         step.site = self.site

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 from kexp.models.regions.graph import Step, Untraceable
 from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import CONTAINERS
 from kexp.runtime.flat import as_inference, edited, rotated
+from kexp.runtime.routes import CONTAINERS
 
 NAMESPACES = {
     "F": F,

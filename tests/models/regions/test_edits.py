@@ -71,10 +71,12 @@ def test_an_edit_that_a_copy_cannot_stand_in_for_is_refused_before_it_is_made(na
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_an_edit_by_code_that_the_tracer_cannot_enter_is_noticed():
+def test_code_that_the_tracer_cannot_enter_is_refused_before_it_edits():
     double = torch.jit.CompilationUnit("def double(x):\n    x.mul_(2)\n").double
-    model = Around(lambda self, x: (self.linear(x), double(x)))
-    assert "in place" in regions.find_regions(model.eval(), [((rows(2),), {})]).refused[""]
+    model, x = Around(lambda self, x: (self.linear(x), double(x))), rows(2)
+    wanted = 2 * x
+    assert "ScriptFunction" in regions.find_regions(model.eval(), [((x,), {})]).refused[""]
+    assert torch.equal(x, wanted)
 
 
 def test_an_edit_through_a_view_under_inference_mode_is_kept(accelerate):

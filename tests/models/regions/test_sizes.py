@@ -97,6 +97,21 @@ def test_a_size_that_is_read_from_a_tensor_may_be_anything(accelerate, count):
     assert_alike(model, eager, rows(4), torch.tensor(count))
 
 
+@pytest.mark.parametrize("queries", [1, 70])
+def test_keys_that_no_kernel_made_may_be_none(accelerate, queries):
+    def code(self, x, track):
+        steps = track[1:] - track[:-1]
+        assert steps.shape[1] == 8
+        keys = steps.view(1, 1, track.shape[0] - 1, 8)
+        return F.scaled_dot_product_attention(self.linear(x)[None, None], keys, keys)
+
+    eager = copy.deepcopy(model := Around(code))
+    handle = accelerate(model, (rows(5), rows(4)))
+    assert_alike(model, eager, rows(queries), rows(2))
+    assert_alike(model, eager, rows(queries), rows(1))
+    assert handle.calls[""] == 1
+
+
 def test_bmm_does_not_broadcast(accelerate):
     model = Around(lambda self, x, y: torch.bmm(self.linear(x), y.mT))
     eager, handle = copy.deepcopy(model), accelerate(model, (rows(1, 5), rows(1, 5)))

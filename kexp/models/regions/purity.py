@@ -1,0 +1,58 @@
+"""Which functions and classes of the libraries, whose code is not followed, a flat forward can do without calling."""
+
+from typing import Any
+
+import torch
+
+from kexp.runtime.code import is_library, module_name
+
+# Their results follow from their arguments. The rest of the standard library is clocks, files, logs and random numbers.
+PURE_MODULES = {
+    *("builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "typing", "types"),
+    *("enum", "dataclasses", "contextlib", "contextvars", "copy", "copyreg", "inspect", "numbers", "fractions"),
+    *("re", "string", "textwrap", "json", "bisect", "heapq", "statistics", "collections_abc", "torch", "numpy"),
+}
+IMPURE_MODULES = ("numpy.random", "torch.random", "torch.serialization", "torch.distributed", "torch.profiler")
+IMPURE_NAMES = {
+    "builtins": {"print", "input", "open", "eval", "exec", "globals", "breakpoint", "__import__", "hash", "dir"},
+    "inspect": {"currentframe", "stack"},
+    "numpy": {"load", "loadtxt", "fromfile", "genfromtxt", "save", "savez", "savetxt", "seterr"},
+    "torch": {
+        *("manual_seed", "manual_seed_all", "seed", "use_deterministic_algorithms", "Generator", "from_file"),
+        *("DisableTorchFunction", "to_dlpack", "_to_dlpack"),  # what follows these is hidden from the tracer
+    },
+}
+# The runtime checks these itself, or they hold only inside a CUDA graph's capture, where torch's calls are the same.
+SETTLED_QUERIES = {
+    *("is_compiling", "is_exporting", "is_dynamo_compiling", "is_tracing", "is_scripting", "is_autocast_enabled"),
+    *("get_default_dtype", "is_current_stream_capturing", "is_tensor", "is_storage"),
+}
+QUERY_PREFIXES = ("is_", "get_", "are_", "current_", "device_count")
+
+
+def package(value: Any) -> str:
+    return module_name(value).partition(".")[0].lstrip("_")
+
+
+def is_pure(value: Any) -> bool:
+    """For a function or a class of a library, or of an extension module."""
+    name, module = getattr(value, "__name__", ""), module_name(value)
+    if module == "os" and name == "getenv":  # the variable that it reads is guarded
+        return True
+    is_setter = package(value) == "torch" and name.lstrip("_").startswith("set_") and name != "set_grad_enabled"
+    if is_setter and "." not in getattr(value, "__qualname__", ""):
+        return False
+    is_layer = isinstance(value, type) and issubclass(value, torch.nn.Module)  # as in `isinstance(self, FSDP)`
+    is_listed = name in IMPURE_NAMES.get(package(value), ()) or (module.startswith(IMPURE_MODULES) and not is_layer)
+    return is_library(module) and package(value) in PURE_MODULES and not (is_listed and not is_query(value))
+
+
+def is_query(value: Any) -> bool:
+    """A function of torch that reports a setting, such as `is_grad_enabled`. Guards ask it again on each call."""
+    name = getattr(value, "__name__", None)
+    if not callable(value) or isinstance(value, type) or not isinstance(name, str) or package(value) != "torch":
+        return False
+    is_method = hasattr(torch.Tensor, name) or hasattr(torch.nn.Module, name)
+    return (name.lstrip("_").startswith(QUERY_PREFIXES) or name.endswith("_enabled")) and not (
+        is_method or name in SETTLED_QUERIES or name.lstrip("_").startswith("set_")
+    )

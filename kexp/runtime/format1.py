@@ -1,0 +1,282 @@
+"""The guards of a model's bundle of format 1. They name what a source mentions, in words that must never change.
+
+Such a bundle does not say which code ran. So all that its modules' code may reach by name is guarded too, as it is when
+the bundle is applied.
+"""
+
+import contextlib
+import dis
+import enum
+import functools
+import hashlib
+import inspect
+import numbers
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from kexp.runtime.code import LITERALS, is_library, module_name
+from kexp.runtime.facts import PLAIN_TENSORS, describe, is_constant
+from kexp.runtime.flat import EMPTY
+from kexp.runtime.routes import ABSENT, Key, Raised, Route, Values, frozen, own_tables
+from kexp.runtime.snapshot import Guards
+
+SOURCE_MARK = ", source "
+KEYS_ARGUMENT = 25  # of `run_attention`
+MAX_DEPTH = 24  # of a route
+WRAPPERS: dict[type, tuple[str, ...]] = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.partial: ("func", "args", "keywords"),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+
+
+class Reader:
+    def __init__(self, plan: Mapping[str, Any]) -> None:
+        self._facts = {frozen(route): text for route, text in plan["facts"]}
+        self._shared = [frozen(pair) for pair in plan["shared"]]
+        self._by_class: dict[type, dict[Route, str]] = {}
+
+    def guards(self, module: nn.Module, path: str) -> Guards:
+        prefix = tuple(path.split(".")) if path else ()
+        start = len(prefix)
+        stored = {route[start:]: text for route, text in self._facts.items() if route[:start] == prefix}
+        added = {
+            (*left[start:], ("is", right[start:])): "True"
+            for left, right in self._shared
+            if left[:start] == right[:start] == prefix
+        }
+        classes, values = set[type](), Values(module)
+        for name, inner in module.named_modules():
+            place, cls = tuple(name.split(".")) if name else (), type(inner)
+            if cls not in self._by_class:
+                self._by_class[cls] = {route: describe(value) for route, value in _reachable(inner)}
+            if cls not in classes:
+                added |= {(*place, *route): text for route, text in self._by_class[cls].items()}
+            classes.add(cls)
+            own = [(*place, ("own", method)) for method in _methods(cls)]
+            added |= {route: describe(values[route]) for route in own}
+
+        def words(route: Route, value: Any, expected: str) -> str:
+            if route not in stored:
+                return describe(value)
+            now = _describe(ABSENT if type(value) is Raised else value)
+            return expected if _agrees(now, expected) else now
+
+        return Guards(added | stored, words)
+
+
+def mend(plan: Mapping[str, Any]) -> None:
+    """Changes the contents of regions.json where its forwards would be wrong."""
+    for region in plan["regions"].values():
+        region["variants"] = [number for number in region["variants"] if _is_sound(plan["variants"][number])]
+    for variant in plan["variants"]:
+        variant["bound"] = [
+            ("unchecked attention" if kind == "kernel" and spec["function"] == "run_attention" else kind, spec)
+            for kind, spec in variant["bound"]
+        ]
+
+
+def _is_sound(variant: Mapping[str, Any]) -> bool:
+    """False for a forward that takes an enum, since it checks the class and not the member."""
+    classes = (Values(None)[(("class", *spec),)] for kind, spec in variant["bound"] if kind == "class")
+    return not any(isinstance(cls, enum.EnumType) for cls in classes)
+
+
+def with_keys(attention: Callable[..., None]) -> Callable[..., None]:
+    """The kernel divides by the number of keys, which a forward of format 1 does not check."""
+
+    def checked(*args: Any) -> None:
+        if args[KEYS_ARGUMENT] <= 0:
+            raise ValueError(EMPTY)
+        attention(*args)
+
+    return checked
+
+
+def _methods(cls: type) -> list[str]:
+    """Those that the model's author wrote, which an attribute of the instance could hide."""
+    found = {name: value for base in cls.__mro__ for name, value in vars(base).items() if name != "forward"}
+    return [name for name, value in found.items() if isinstance(value, FunctionType) and _is_unversioned(value)]
+
+
+def _reachable(module: nn.Module) -> Iterator[tuple[Route, Any]]:
+    """The functions, classes and constants that the module's forward names, those that they name, and so on."""
+    values, seen = Values(module), set[Any]()
+    waiting: list[tuple[Route, Sequence[str]]] = [((("type",),), ["forward"])]
+    for route, names in waiting:
+        value = values[route]
+        if type(value) is Raised or isinstance(value, torch.Tensor):
+            continue
+        yield route, value
+        if len(route) > MAX_DEPTH or is_constant(value) or (key := (id(value), *names)) in seen:
+            continue
+        seen.add(key)
+        if isinstance(value, FunctionType):
+            names = _names(value.__code__)[1]
+            if module_name(value) != "torch.nn.modules.module" and route[0] == ("type",) and len(route) <= 5:
+                waiting.append(((("type",),), names))  # a method may call others, and read its class's attributes
+            steps = _function_steps(value, is_method=route[-1] == 0)
+        else:
+            steps = _steps(value, names)
+        waiting += [((*route, step), names) for step in steps]
+
+
+def _function_steps(function: FunctionType, is_method: bool) -> list[Key]:
+    code, held = function.__code__, Values(function)
+    (read, names), is_own = _names(code), _is_unversioned(function)
+    steps: list[Key] = [("global", name) for name in read if is_own or is_method]
+    steps += [("cell", name) for name in code.co_freevars]
+    steps = [step for step in steps if is_own or _is_code(held[(step,)])]
+    if not is_library(module_name(function)):
+        steps.append(("bytecode",))
+    if is_own:
+        steps += ["__defaults__", "__kwdefaults__", *vars(function)]
+    if is_own and {"environ", "getenv"} & set(names):
+        steps += [("environ", text) for text in code.co_consts if isinstance(text, str) and text.isidentifier()]
+    return steps
+
+
+def _steps(value: Any, names: Sequence[str]) -> list[Key]:
+    """To the parts of a value that code with these names may read."""
+    if isinstance(value, type):
+        wanted = [name for name in names if name == "forward" or not is_library(value.__module__)]
+        return [("definitions", name) for name in wanted if hasattr(value, name) and not name.startswith("__")]
+    if isinstance(value, ModuleType):
+        is_own = not is_library(value.__name__) and not _version(value)
+        return [name for name in names if name in vars(value) and (is_own or _is_code(vars(value)[name]))]
+    if type(value) is dict:
+        return [key if type(key) in (str, int) else ("value", place) for place, key in enumerate(value)]
+    if type(value) in (list, tuple):
+        return list(range(len(value)))
+    if isinstance(value, SimpleNamespace) or (own_tables(value) and not is_library(type(value).__module__)):
+        return [name for name in names if name in vars(value)]
+    return list(WRAPPERS.get(type(value), ()))
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, ModuleType)
+
+
+# The words of format 1
+
+
+def _describe(value: Any) -> str:
+    """One level of a value, in words that are the same in every process."""
+    if value is ABSENT:
+        return "absent"
+    if isinstance(value, (*LITERALS, numbers.Number, enum.Enum)):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        kind = "tensor" if type(value) in PLAIN_TENSORS and value.layout is torch.strided else type(value).__name__
+        return f"a {value.dtype} {kind} of shape {tuple(value.shape)} on {value.device}"
+    if isinstance(value, dict):
+        return f"a dict of {list(value)}"
+    if isinstance(value, list | tuple):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, set | frozenset):
+        return f"a set of {sorted(map(_describe, value))}"
+    if isinstance(value, functools.partial):
+        return f"{_describe(value.func)} with {value.args} and {value.keywords}"
+    if inspect.isroutine(value) or isinstance(value, type):
+        return f"{getattr(value, '__qualname__', type(value).__name__)}{_code_marks(value)}"
+    children = f" of {list(vars(value)['_modules'])}" if isinstance(value, nn.Module) else ""
+    return f"a {type(value).__name__}{children}{_code_marks(type(value))}"
+
+
+def _code_marks(code: Any) -> str:
+    """Of a class or a function: its package's version, and the constants and the source of what it runs."""
+    if _package(code) == "torch":  # what its modules compute does not change between releases
+        return ""
+    functions = _reached(code)
+    constants = {name: table[name] for table, name in _globals(functions)} | _enclosed(code)
+    marks = [f" from {_package(code)} {version}"] if (version := _version(code)) else []
+    marks += [f", {name} = {value!r}" for name, value in constants.items() if type(value) in LITERALS]
+    if (sources := list(map(_source, functions))) and all(sources):
+        marks.append(SOURCE_MARK + hashlib.sha256("".join(sources).encode()).hexdigest()[:8])
+    return "".join(marks)
+
+
+def _agrees(now: str, then: str) -> bool:
+    """Whether two descriptions are of the same. Source can be compared only where both processes could find it."""
+    if (SOURCE_MARK in now) != (SOURCE_MARK in then):
+        return now.partition(SOURCE_MARK)[0] == then.partition(SOURCE_MARK)[0]
+    return now == then
+
+
+def _package(code: Any) -> str:
+    return (getattr(code, "__module__", None) or "torch").partition(".")[0]
+
+
+def _version(code: Any) -> Any:
+    return getattr(sys.modules.get(_package(code)), "__version__", None)
+
+
+def _reached(code: Any) -> list[FunctionType]:
+    """A function or a class's forward, and the functions and methods that it names, and so on.
+
+    Those of a package with a version are left out: how it wraps them may depend on what else is installed.
+    """
+    bases = code.__mro__ if isinstance(code, type) else ()
+    found = [first] if (first := _function(getattr(code, "forward", None) if bases else code)) else []
+    for function in found:
+        read, attributes = _names(function.__code__)
+        methods = [vars(base)[name] for name in attributes for base in bases if name in vars(base)]
+        for other in map(_function, [*map(function.__globals__.get, read), *methods]):
+            if other and other not in found and _is_unversioned(other):
+                found.append(other)
+    return found
+
+
+def _is_unversioned(function: FunctionType) -> bool:
+    return not _version(function) and _package(function) not in sys.stdlib_module_names
+
+
+def _function(value: Any) -> FunctionType | None:
+    """The plain function behind a method, a property or a decorator."""
+    value = value.fget if isinstance(value, property) else value
+    if not inspect.isroutine(value):
+        return None
+    value = inspect.unwrap(getattr(value, "__func__", value))
+    return value if isinstance(value, FunctionType) else None
+
+
+def _globals(functions: list[FunctionType]) -> list[tuple[dict[str, Any], str]]:
+    named = [(function.__globals__, name) for function in functions for name in _names(function.__code__)[0]]
+    return [(table, name) for table, name in named if name in table and _is_watched(table[name])]
+
+
+def _is_watched(value: Any) -> bool:
+    return type(value) in LITERALS or callable(value)
+
+
+def _enclosed(code: Any) -> dict[str, Any]:
+    """What tells two closures of one function apart."""
+    values = {}
+    if function := _function(code):
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                values[name] = cell.cell_contents
+    return values
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[list[str], list[str]]:
+    """The globals that it reads, and all its names, in an order that is the same in every version of Python."""
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    read = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"}
+    return sorted(read.union(*(one[0] for one in inner))), sorted(set(code.co_names).union(*(one[1] for one in inner)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _source(function: FunctionType) -> str:
+    try:
+        return inspect.getsource(function.__code__)
+    except OSError:
+        return ""

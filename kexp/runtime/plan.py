@@ -1,0 +1,64 @@
+"""Reads regions.json, which says which flat forwards serve which module of a model, and under which guards."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from kexp.runtime import format1
+from kexp.runtime.code import INTERPRETER, NO_SOURCE
+from kexp.runtime.routes import Route, frozen
+from kexp.runtime.snapshot import Guards
+
+REGIONS = "regions.json"
+
+
+def relative(home: str, module: str) -> str:
+    """A model's file, `home`, and the files beside it may be imported under other names when the bundle is applied."""
+    package, _, name = module.rpartition(".")
+    return "" if module == home else f".{name}" if package and package == home.rpartition(".")[0] else module
+
+
+def absolute(home: str, module: str) -> str:
+    return home if not module else (home.rpartition(".")[0] + module).lstrip(".") if module[0] == "." else module
+
+
+def with_modules(route: Any, rename: Callable[[str], str]) -> Any:
+    """The route, with another name for each Python module in which it looks a class up."""
+    if not isinstance(route, tuple):
+        return route
+    if len(route) == 3 and route[0] == "class" and all(isinstance(part, str) for part in route):
+        return "class", rename(route[1]), route[2]
+    return tuple(with_modules(part, rename) for part in route)
+
+
+class Plan:
+    def __init__(self, folder: Path, model: nn.Module) -> None:
+        stored = json.loads((folder / REGIONS).read_text(encoding="utf-8"))
+        self.structure: dict[str, str] = stored["structure"]
+        self.kernels: list[str] = stored["kernels"]
+        self.regions: dict[str, Any] = stored["regions"]
+        self.variants: list[dict[str, Any]] = stored["variants"]
+        self._format1 = None if "format" in stored else format1.Reader(stored)
+
+        def rename(module: str) -> str:
+            return absolute(type(model).__module__, module)
+
+        for variant in self.variants:
+            bound = variant["bound"]
+            variant["bound"] = [(kind, (rename(spec[0]), spec[1]) if kind == "class" else spec) for kind, spec in bound]
+        if self._format1:
+            format1.mend(stored)
+        self._guards = [(with_modules(frozen(route), rename), text) for route, text in stored.get("guards", ())]
+        self._unused = ("source",) if stored.get("interpreter") == INTERPRETER else ("bytecode",)
+
+    def guards(self, module: nn.Module, path: str) -> Guards:
+        if self._format1:
+            return self._format1.guards(module, path)
+        expected: dict[Route, str] = {}
+        for route, text in map(self._guards.__getitem__, self.regions[path]["guards"]):
+            if route[-1:] != (self._unused,):
+                expected[route] = "compiled by another Python" if text == repr(NO_SOURCE) else text
+        return Guards(expected)

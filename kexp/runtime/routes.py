@@ -1,0 +1,170 @@
+"""Paths from a module to the values that its forward read. They are followed again in whichever process serves it.
+
+A key is an attribute's name, an index, a dict's key, or a tuple for one of the steps in `STEPS`. So the function
+`helpers.f`, which the module's forward called, is at
+`("type",), ("definitions", "forward"), 0, ("global", "helpers"), "f"`.
+"""
+
+import hashlib
+import importlib
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from kexp.runtime import code
+from kexp.runtime.override import COPYING_METHODS
+
+Key = str | int | tuple[Any, ...]
+Route = tuple[Key, ...]
+
+ABSENT = object()
+CONTAINERS = (list, tuple, dict)
+MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"forward", "_compiled_call_impl", *COPYING_METHODS}
+
+
+@dataclass(frozen=True)
+class Raised:
+    """Stands for the value of a step that failed."""
+
+    error: str
+
+
+class Values(dict[Route, Any]):
+    """The value at each route from `root`, found on first use."""
+
+    def __init__(self, root: Any) -> None:
+        super().__init__({(): root})
+
+    def __missing__(self, route: Route) -> Any:
+        value = self[route] = self.member(self[route[:-1]], route[-1])
+        return value
+
+    def member(self, owner: Any, key: Key) -> Any:
+        try:
+            if not isinstance(key, tuple):
+                return owner[key] if isinstance(owner, CONTAINERS) else getattr(owner, str(key), ABSENT)  # type: ignore[index]
+            if key[0] == "is":
+                return owner is self[key[1]]
+            if key[0] == "call":
+                return owner(*map(self._argument, key[1]), **{name: self._argument(arg) for name, arg in key[2]})
+            return STEPS[key[0]](owner, *key[1:])
+        except Exception as error:  # a property, a query or an import is anybody's code
+            return Raised(type(error).__name__)
+
+    def _argument(self, stored: Any) -> Any:
+        if not isinstance(stored, tuple):
+            return stored
+        kind, detail = stored
+        if kind == "tuple":
+            return tuple(map(self._argument, detail))
+        return self[detail] if kind == "route" else torch.device(detail) if kind == "device" else getattr(torch, detail)
+
+
+def follow(root: Any, route: Iterable[Any]) -> Any:
+    return Values(root)[frozen(list(route))]
+
+
+def frozen(stored: Any) -> Any:
+    """A route as it was before JSON turned its tuples into lists."""
+    return tuple(map(frozen, stored)) if isinstance(stored, list) else stored
+
+
+def route_text(route: Iterable[Any]) -> str:
+    """For messages. It starts at the last global name, where there is one."""
+    text = ""
+    for previous, key in itertools.pairwise([None, *route]):
+        match key:
+            case int() if is_definitions(previous):
+                pass
+            case ("global" | "module" | "import", name, *_):
+                text = name
+            case ("class", _, name):
+                text = name
+            case ("environ", name):
+                text = f"the environment variable {name}"
+            case ("definitions" | "own" | "attribute" | "cell", name):
+                text += f".{name}"
+            case ("item" | "value", item):
+                text += f"[{item!r}]"
+            case ("type",):
+                text = f"type({text.lstrip('.') or 'the model'})"
+            case ("call", *_):
+                text += "()"
+            case ("is", other):
+                text = f"`{text.lstrip('.') or 'the model'} is {route_text(other)}`"
+            case (what,):
+                text = f"the {what} of {text.lstrip('.') or 'the model'}"
+            case _:
+                text += f".{key}"
+    return text.lstrip(".") or "the model"
+
+
+def is_definitions(key: Any) -> bool:
+    return isinstance(key, tuple) and key[0] == "definitions"
+
+
+def own_tables(owner: Any) -> list[dict[str, Any]]:
+    """Where an object keeps its own attributes."""
+    if not type(owner).__dictoffset__ or isinstance(owner, type):
+        return []
+    own = object.__getattribute__(owner, "__dict__")
+    return [own, own["_parameters"], own["_buffers"], own["_modules"]] if isinstance(owner, nn.Module) else [own]
+
+
+def _own(owner: Any, name: str) -> Any:
+    return next((table[name] for table in own_tables(owner) if name in table), ABSENT)
+
+
+def _names(owner: Any) -> tuple[str, ...]:
+    machinery = MODULE_MACHINERY if isinstance(owner, nn.Module) else ()
+    return tuple(sorted(name for name in own_tables(owner)[0] if name not in machinery))
+
+
+def _item(table: Any, key: Any) -> Any:
+    if type(table) is not dict:
+        raise TypeError
+    return table.get(key, ABSENT)
+
+
+def _global(function: Any, name: str) -> Any:
+    return function.__globals__.get(name, function.__builtins__.get(name, ABSENT))
+
+
+def cell(function: FunctionType, name: str) -> Any:
+    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+
+
+def _imported(function: Any, name: str, level: int, names: tuple[str, ...] | None) -> Any:
+    return function.__builtins__["__import__"](name, function.__globals__, None, names, level)
+
+
+def _environ(_: Any, name: str) -> Any:
+    """A hash, since the value may be a secret and bundles are shared."""
+    value = os.environ.get(name)
+    return ABSENT if value is None else "a text with the hash " + hashlib.sha256(os.fsencode(value)).hexdigest()[:12]
+
+
+# Beside these, ("is", route) compares with another value, and ("call", arguments, keywords) repeats a call.
+STEPS: dict[str, Callable[..., Any]] = {
+    "type": type,
+    "definitions": lambda cls, name: tuple(vars(base)[name] for base in cls.__mro__ if name in vars(base)),
+    "own": _own,  # an attribute of the object itself, which would hide its class's
+    "names": _names,  # of all such attributes
+    "attribute": lambda container, name: getattr(container, name, ABSENT),
+    "item": _item,  # a dict's, where no other was read
+    "value": lambda table, place: list(table.values())[place],  # where the key is no string or integer
+    "global": _global,
+    "cell": lambda function, name: cell(function, name).cell_contents,
+    "import": _imported,  # what an import statement in the function gives
+    "module": lambda _, name: importlib.import_module(name),
+    "class": lambda _, module, name: follow(importlib.import_module(module), name.split(".")),
+    "environ": _environ,
+    "bytecode": lambda function: code.bytecode_hash(function.__code__),
+    "source": lambda function: code.source_hash(function.__code__),
+}

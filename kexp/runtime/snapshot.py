@@ -1,0 +1,206 @@
+"""Evaluates a region's guards once. Each later call only checks that nothing which they were read from has changed."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from kexp.runtime.facts import PLAIN_TENSORS, SPECIAL_METHODS, describe, hook_tables, is_constant, obstacle
+from kexp.runtime.routes import (
+    ABSENT,
+    CONTAINERS,
+    Key,
+    Raised,
+    Route,
+    Values,
+    cell,
+    is_definitions,
+    own_tables,
+    route_text,
+)
+from kexp.runtime.watch import Watch
+
+IMMUTABLE_TYPE = 1 << 8  # of `__flags__`
+
+
+def _words(route: Route, value: Any, expected: str) -> str:
+    return describe(value)
+
+
+@dataclass(frozen=True)
+class Guards:
+    expected: Mapping[Route, str]
+    words: Callable[[Route, Any, str], str] = _words  # describes a value in the way of the bundle's format
+
+    def failure(self, route: Route, value: Any) -> str | None:
+        expected = self.expected[route]
+        now = self.words(route, value, expected)
+        if now == expected:
+            return None
+        if route and is_definitions(route[-1]):
+            return f"{route_text(route)} has been added to a class, or removed from one"
+        return f"{route_text(route)} is {now}, and the bundle was made for {expected}"
+
+    def first_failure(self, module: nn.Module) -> str | None:
+        """Leaves out the queries, whose answers may be others when the module is called."""
+        values = Values(module)
+        fixed = (route for route in self.expected if not any(type(key) is tuple and key[0] == "call" for key in route))
+        return next(filter(None, (self.failure(route, values[route]) for route in fixed)), None)
+
+
+class Snapshot:
+    """`problem` says why the region's flat forwards cannot serve, and holds until `changed` is true."""
+
+    def __init__(self, module: nn.Module, guards: Guards) -> None:
+        self._values = values = Values(module)
+        self._watch, self._queries = Watch(), list[Route]()
+        found = {route: values[route] for route in guards.expected}
+        self._modules = list(dict.fromkeys([*module.modules(), *(x for x in found.values() if _is_module(x))]))
+        self._hooks_made, self._hooks = RemovableHandle.next_id, hook_tables(self._modules[1:])
+        self._hooked = any(self._hooks)
+        for one in self._modules:
+            self._watch.class_of(one)
+            self._watch.entry(vars(one), "training")
+            self._watch.entry(vars(one), "forward")
+            if one._modules:
+                self._watch.container(one._modules)
+        queried = {
+            route for route in values if route and not self._watch_step(route[-1], values[route[:-1]], values[route])
+        }
+        self._problem = obstacle(module, self._modules[1:])
+        for route, value in found.items():
+            self._watch_value(value)
+            if route in queried:
+                self._queries.append(route)
+            else:
+                self._problem = self._problem or guards.failure(route, value)
+        self._guards = guards
+        self._watch.start()
+        self.tensors = [x for x in found.values() if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
+
+    @property
+    def problem(self) -> str | None:
+        """A query's answer may differ from thread to thread, so each call asks for itself."""
+        if self._problem:
+            return self._problem
+        for route in self._queries:
+            value = self._ask(route)
+            if failure := self._guards.failure(route, value):
+                return failure
+            if not self._is_as_seen(route, value):
+                return f"{route_text(route)} has just changed"
+        return None
+
+    def changed(self) -> bool:
+        if (made := RemovableHandle.next_id) != self._hooks_made:  # the hook may have gone into a new table
+            self._hooks, self._hooks_made = hook_tables(self._modules[1:]), made
+        return (
+            any(self._hooks) is not self._hooked
+            or self._watch.changed()
+            or not all(self._is_as_seen(route, self._ask(route)) for route in self._queries)
+        )
+
+    def _ask(self, route: Route) -> Any:
+        return self._values.member(self._values[route[:-1]], route[-1])
+
+    def _is_as_seen(self, route: Route, value: Any) -> bool:
+        """Whether the guards on its parts, which were evaluated on the answer that was seen, hold for this one."""
+        seen = self._values[route]
+        return value is seen or (has_no_parts(value) and has_no_parts(seen))
+
+    def _watch_step(self, key: Key, owner: Any, value: Any) -> bool:
+        """False for a query: a step whose value can change while no dict or attribute does."""
+        watch = self._watch
+        match key:
+            case ("call" | "environ", *_):
+                return False
+            case ("type",) if not type(owner).__flags__ & IMMUTABLE_TYPE:
+                watch.class_of(owner)
+            case ("definitions", name) if isinstance(owner, type):
+                self._watch_class(owner, name)
+            case ("own", name):
+                is_defined = any(name in vars(base) for base in type(owner).__mro__)
+                for table in own_tables(owner)[: 1 if is_defined else None]:  # only its `vars` can hide its class's
+                    watch.entry(table, name)
+            case ("names",):
+                for table in own_tables(owner)[:1]:
+                    watch.container(table)
+            case ("item", item) if type(owner) is dict:
+                watch.entry(owner, item)
+            case ("global", name) if isinstance(owner, FunctionType):
+                watch.entry(owner.__globals__, name)
+            case ("cell", name) if isinstance(owner, FunctionType) and name in owner.__code__.co_freevars:
+                watch.attribute(owner, "__code__")
+                if not _is_empty(holder := cell(owner, name)):
+                    watch.attribute(holder, "cell_contents")
+            case ("import" | "module", *_) if isinstance(value, ModuleType):
+                watch.entry(sys.modules, value.__name__)
+            case ("bytecode" | "source",) if isinstance(owner, FunctionType):
+                watch.attribute(owner, "__code__")
+            case ("attribute", name):
+                return self._watch_attribute(owner, name, value)
+            case str(name) if not isinstance(owner, CONTAINERS):
+                return self._watch_attribute(owner, name, value)
+        return True
+
+    def _watch_attribute(self, owner: Any, name: str, value: Any) -> bool:
+        cls, tables = type(owner), own_tables(owner)
+        if isinstance(owner, threading.local):
+            return False
+        if cls is FunctionType and name in ("__defaults__", "__kwdefaults__"):
+            self._watch.attribute(owner, name)
+            return True
+        if isinstance(cls.__getattribute__, FunctionType):  # it may keep the value under any name
+            for table in tables[:1]:
+                self._watch.container(table)
+        holder = next((table for table in tables if name in table), None)
+        if holder is None or holder is not tables[0] or not cls.__flags__ & IMMUTABLE_TYPE:
+            self._watch_class(cls, name)
+        for table in tables if holder is None else [holder]:
+            self._watch.entry(table, name)
+        if holder is not None and holder[name] is value:
+            return True
+        defined = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+        return (
+            defined is value
+            or bool(cls.__flags__ & IMMUTABLE_TYPE and defined is not ABSENT)
+            or _is_renamed(owner, value)
+        )
+
+    def _watch_class(self, cls: type, name: str) -> None:
+        for base in cls.__mro__:
+            if not base.__flags__ & IMMUTABLE_TYPE:
+                self._watch.class_entry(base, name)
+
+    def _watch_value(self, value: Any) -> None:
+        if isinstance(value, list | dict | set):
+            self._watch.container(value)
+        elif isinstance(value, type) and not value.__flags__ & IMMUTABLE_TYPE:
+            self._watch.attribute(value, "__mro__")
+            for name in SPECIAL_METHODS:
+                self._watch_class(value, name)
+
+
+def has_no_parts(value: Any) -> bool:
+    """Whether its description is all that a guard needs."""
+    return value is ABSENT or is_constant(value) or type(value) is Raised or (type(value) in CONTAINERS and not value)
+
+
+def _is_module(value: Any) -> bool:
+    return issubclass(type(value), nn.Module)
+
+
+def _is_renamed(owner: Any, value: Any) -> bool:
+    """Whether a `__getattribute__` of its own gave one of its attributes, all of which are then watched."""
+    tables = own_tables(owner) if isinstance(type(owner).__getattribute__, FunctionType) else []
+    return any(held is value for table in tables for held in table.values())
+
+
+def _is_empty(holder: Any) -> bool:
+    return holder == type(holder)()
