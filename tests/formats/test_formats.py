@@ -19,10 +19,11 @@ from kexp.tracking import Store, find_run
 from kexp.tracking.integrity import check_sources
 from kexp.tracking.report import write_reports
 
+STORES = sorted(runs.parent for runs in Path(__file__).parent.glob("[0-9]*/runs"))
 BUNDLES = sorted(Path(__file__).parent.glob("[0-9]*/bundles"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
+@pytest.fixture(params=STORES, ids=lambda path: path.name)
 def run(request, tmp_path):
     return find_run(Store(shutil.copytree(request.param, tmp_path / "mlruns")), "last")
 
