@@ -1,7 +1,7 @@
 """How far a model's outputs are from eager's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,21 @@ CHUNK = 1 << 20  # elements compared at a time, so that the float64 temporaries 
 STATE_LEEWAY = 10
 
 
+def is_special(values: torch.Tensor) -> torch.Tensor:
+    """Infinities, NaN, and a mask's stand-in for minus infinity, which would drown every other value."""
+    if not (values.is_floating_point() or values.is_complex()):
+        return torch.zeros_like(values, dtype=torch.bool)
+    return ~(values.abs() < torch.finfo(values.dtype).max / 2)
+
+
 def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
     """Relative L2. Integers, infinities and NaN must match by position, or the error is infinite."""
     if not (wanted.is_floating_point() or wanted.is_complex()):
         return 0.0 if got.equal(wanted) else math.inf
     off = size = 0.0
     for ours, theirs in zip(got.flatten().split(CHUNK), wanted.flatten().split(CHUNK), strict=True):
-        wide = torch.promote_types(theirs.dtype, torch.float64)
+        wide, special = torch.promote_types(theirs.dtype, torch.float64), is_special(theirs).cpu()
         ours, theirs = ours.cpu().to(wide), theirs.cpu().to(wide)
-        # A mask's stand-in for minus infinity would drown every other value.
-        special = ~(theirs.abs() < torch.finfo(wanted.dtype).max / 2)
         if special.any():
             if not torch.allclose(ours[special], theirs[special], equal_nan=True):
                 return math.inf
@@ -37,8 +42,16 @@ def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
     return math.sqrt(off / size) if size and math.isfinite(off) else math.inf
 
 
-def check_outputs(got: Any, wanted: Any, tolerance: float) -> float:
-    """The worst error among the output's tensors. Raises `Wrong` beyond the tolerance, or for another structure."""
+def _reject(name: str, got: torch.Tensor, wanted: torch.Tensor, limit: float) -> float:
+    error = relative_error(got, wanted)
+    raise Wrong("value", f"{name} has a relative error of {error:.2g}, and the tolerance is {limit:g}")
+
+
+def check_outputs(got: Any, wanted: Any, tolerance: float, on_mismatch: Callable[..., float] = _reject) -> float:
+    """The worst error among the output's tensors. Raises `Wrong` beyond the tolerance, or for another structure.
+
+    `on_mismatch(name, got, wanted, limit)` may give a second opinion on a tensor: it returns the error, or raises.
+    """
     ours, theirs = dict(named_values(got)), dict(named_values(wanted))
     if tree_structure(got) != tree_structure(wanted) or ours.keys() != theirs.keys():
         raise Wrong("type", f"its output, a {type(got).__name__}, is not laid out as eager's is")
@@ -50,9 +63,9 @@ def check_outputs(got: Any, wanted: Any, tolerance: float) -> float:
             raise Wrong("type", f"{name} is {_kind(value)}, where eager gives {_kind(expected)}")
         if isinstance(expected, torch.Tensor):
             error, limit = relative_error(value, expected), tolerance * (1 if name in results else STATE_LEEWAY)
-            worst = max(worst, error) if name in results else worst
             if error > limit:
-                raise Wrong("value", f"{name} has a relative error of {error:.2g}, and the tolerance is {limit:g}")
+                error = on_mismatch(name, value, expected, limit)
+            worst = max(worst, error) if name in results else worst
         elif isinstance(expected, int | str) and value != expected:
             raise Wrong("value", f"{name} is {value!r}, where eager gives {expected!r}")
     return worst

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kexp.bench.worker import JobFailed
 from kexp.models import regions, variants
+from kexp.models.bisection import Bisection
 from kexp.models.scenario import Scenario
 from kexp.models.stages import ModelStages
 from kexp.models.variants import Variant
-from kexp.models.verify import Check, verify
+from kexp.models.verify import Check, ordinary_error, verify
 from kexp.records import Candidate, Note, Proposed, Trial
 from kexp.search.search import Steps
 from kexp.search.stages import ArmFailed
@@ -33,6 +34,7 @@ class Selection:
     study: Study
     scenarios: tuple[Scenario, ...]
     obstacle: str = ""  # why the latest variant could not be used
+    rejected: list[Candidate] = field(default_factory=list)
 
     def run(self, kernels: Mapping[str, Candidate | None], gating: str) -> Steps[Choice | None]:
         """`kernels` holds what was searched: each promoted kernel, and None where eager won."""
@@ -41,7 +43,8 @@ class Selection:
         rewrites = tuple(name for name in regions.REWRITES if gating != "none" and (on_cuda or name != "cuda_graphs"))
         choice = yield from self.first_valid(Variant("tuned kernels" if tuned else "default kernels", tuned, rewrites))
         if choice and tuned:  # each was tuned alone, at one size, with its weights in the cache
-            choice = yield from self.challenge(choice, "default kernels", {})
+            faulty = {label: None for label, kernel in choice.variant.kernels.items() if kernel is None}
+            choice = yield from self.challenge(choice, "default kernels", faulty)
         if choice and (lost := {label: None for label in kernels if label not in tuned}):
             name = f"{choice.variant.name}, no {', '.join(lost)}"
             choice = yield from self.challenge(choice, name, {**choice.variant.kernels, **lost})
@@ -51,16 +54,37 @@ class Selection:
         return choice
 
     def first_valid(self, whole: Variant) -> Steps[Choice | None]:
-        """Where the boldest variant is wrong, a plainer one may still be right."""
-        plain = whole.without(*whole.rewrites) if whole.rewrites else whole
+        """Where the boldest variant is wrong, only the faulty parts are left out. Smaller regions are a last resort."""
         smaller = [
-            dataclasses.replace(plain, name=f"{plain.name}, by {size}", largest=size) for size in ("layer", "leaf")
+            dataclasses.replace(whole, name=f"{whole.name}, by {size}", largest=size) for size in ("layer", "leaf")
         ]
-        for variant in (whole, *([plain] if whole.rewrites else []), *smaller):
+        for variant in (whole, *smaller):
             choice = yield from self.validated(variant)
             if choice or self.obstacle == NOTHING_TO_REPLACE:
                 return choice
+            if choice := (yield from self.without_faults(variant)):
+                return choice
         return None
+
+    def without_faults(self, wrong: Variant) -> Steps[Choice | None]:
+        bisection = Bisection(self.stages.bench, self.scenarios, self.stages.terms, wrong, self.rejected)
+        found = yield from bisection.run()
+        if found is None or not self.is_served(found.checks):
+            return None
+        yield Proposed(self.scenarios[0].shape, found.candidate)
+        yield self.valid_trial(found.candidate, found.checks)
+        culprits = "; ".join(map(str, found.culprits))
+        yield Note(f"Left out as faulty: {culprits}. With it the model was wrong: {self.obstacle}.")
+        return Choice(found.variant, found.candidate, found.checks)
+
+    def is_served(self, checks: Sequence[Check]) -> bool:
+        return any(check.fast_calls for check in checks[: len(self.scenarios)])
+
+    def valid_trial(self, candidate: Candidate, checks: Sequence[Check]) -> Trial:
+        judged, shape = [check for check in checks if not check.skipped], self.scenarios[0].shape
+        used = ordinary_error(checks) / self.stages.terms.tolerance
+        missed = tuple(check.name for check in judged if not check.fast_calls)
+        return Trial(shape, candidate.sha256, "valid", passed=len(judged), not_covered=missed, budget_used=used)
 
     def validated(self, variant: Variant, unless: Choice | None = None) -> Steps[Choice | None]:
         """Gives back `unless` where the variant comes to the same code."""
@@ -79,15 +103,14 @@ class Selection:
             checks = bench.run(verify, candidate, self.scenarios, self.stages.terms)
         except JobFailed as failed:
             self.obstacle = f"at {failed.mark}, {failed.reason}" if failed.mark else failed.reason
+            self.rejected.append(candidate)
             yield Trial(shape, candidate.sha256, failed.status, self.obstacle, failed.failure)
             return None
-        if not any(check.fast_calls for check in checks[: len(self.scenarios)]):
+        if not self.is_served(checks):
             self.obstacle = NOTHING_TO_REPLACE
             yield Trial(shape, candidate.sha256, "not_covered", self.obstacle)
             return None
-        used = max(check.error for check in checks) / self.stages.terms.tolerance
-        missed = tuple(check.name for check in checks if not check.fast_calls)
-        yield Trial(shape, candidate.sha256, "valid", passed=len(checks), not_covered=missed, budget_used=used)
+        yield self.valid_trial(candidate, checks)
         return Choice(variant, candidate, checks)
 
     def challenge(self, holder: Choice, name: str, kernels: Mapping[str, Candidate | None]) -> Steps[Choice]:

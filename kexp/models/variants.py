@@ -11,6 +11,7 @@ from kexp.bench.station import Station
 from kexp.models import inputs, regions
 from kexp.models.extraction import traced_form
 from kexp.models.loading import load
+from kexp.models.regions.generating import MIN_PLAIN_STEPS, PATTERNS
 from kexp.models.scenario import Scenario
 from kexp.records import Candidate
 
@@ -21,6 +22,8 @@ class Variant:
     kernels: Mapping[str, Candidate | None]  # by target: None keeps torch's op, and one not named gets the default
     rewrites: tuple[str, ...]
     largest: str = "model"  # region: the model, a layer or a leaf
+    patterns: tuple[str, ...] = tuple(PATTERNS)
+    min_plain_steps: int = MIN_PLAIN_STEPS  # of a region that calls no kernel
 
     def without(self, *rewrites: str) -> "Variant":
         kept = tuple(name for name in self.rewrites if name not in rewrites)
@@ -29,7 +32,9 @@ class Variant:
 
 def generate(station: Station, scenarios: tuple[Scenario, ...], variant: Variant) -> Candidate:
     found = _traced(scenarios, station.device.torch_device)
-    candidate = regions.generate(found, variant.kernels, variant.rewrites, variant.largest)
+    candidate = regions.generate(
+        found, variant.kernels, variant.rewrites, variant.largest, variant.patterns, variant.min_plain_steps
+    )
     return dataclasses.replace(candidate, name=variant.name)
 
 

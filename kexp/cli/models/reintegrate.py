@@ -18,6 +18,7 @@ from kexp.models.baselines import BASELINES
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
 from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE, Choice
 from kexp.models.timing import Terms
+from kexp.models.verify import ordinary_error
 from kexp.records import Note, Record, ShapeResult, Trial, shape_text
 from kexp.search.outcome import result_fields
 from kexp.search.study import Study
@@ -103,7 +104,7 @@ def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -
     return fields | {
         "summary": summary,
         "checked": "the model's outputs in inference, against eager's",
-        "error": max((check.error for check in checks), default=None),
+        "error": ordinary_error(checks) if checks else None,
         "tolerance": plan.terms.tolerance,
         "checks": [dataclasses.asdict(check) for check in checks],
         "kernels": _kernels(choice) if choice else [],

@@ -102,9 +102,24 @@ def show_checks(choice: Choice, tolerance: float) -> None:
     rows = (
         [each.name, f"{each.error:.1e}", str(sum(each.kernel_calls.values())), each.tokens or ""]
         for each in choice.checks
+        if not each.stress
     )
     _show(("input", f"error (limit {tolerance:g})", "kernel calls", "greedy tokens"), rows, (0, 3))
+    console.print("\nUnder stress, where a mismatch is judged by eager's own error", style="bold")
+    rows = (
+        [
+            each.name,
+            f"{each.error:.1e}",
+            "" if each.eager_error is None else f"{each.eager_error:.1e}",
+            str(sum(each.kernel_calls.values())),
+        ]
+        for each in choice.checks
+        if each.stress and not each.skipped
+    )
+    _show(("input", "error", "eager's own", "kernel calls"), rows)
     for check in choice.checks:
+        if check.skipped:
+            console.print(f"Skipped {check.name}: {check.skipped}", style="dim")
         if check.fallbacks:
             listed = ", ".join(f"{reason} ({count})" for reason, count in check.fallbacks.items())
             console.print(f"Fell back at {check.name}: {listed}", style="dim")

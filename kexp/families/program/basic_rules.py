@@ -28,6 +28,13 @@ from kexp.families.program.tracer import (
 )
 
 MAX_PARTS = 4  # a part of a tensor is read by reading all of it
+# Between these peaks, a row's last places can be squared and 2^30 squares summed. RESCALE brings any other row there.
+TINY, HUGE, RESCALE = 2.0**-32, 2.0**46, 2.0**80
+# log(erfc(x) exp(x^2) / t) for 0 <= x <= 10.4, within 5e-8, in falling powers of t - 1/2, where t is 2 / (2 + x)
+ERFC_FIT = (
+    *(0.14804292, -0.031621456, -0.26208943, 0.10885385, 0.2792585),
+    *(-0.15765638, -0.37505861, 0.18936614, 1.3452854, -0.67179406),
+)
 
 for name in ("sqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf"):
     RULES[name] = functools.partial(apply, name, floating=True)
@@ -45,12 +52,10 @@ RULES.update(
     reciprocal=lambda x: apply("div", 1.0, x),
     rsqrt=lambda x: apply("div", 1.0, x.sqrt()),
     square=lambda x: x * x,
-    addcmul=lambda x, a, b, value=1: x + (a * b if value == 1 else a * b * value),
-    addcdiv=lambda x, a, b, value=1: x + a / b * value,
-    lerp=lambda a, b, weight: a + (b - a) * weight,
+    addcmul=lambda x, a, b, value=1: x + (a if value == 1 else a * value) * b,
+    addcdiv=lambda x, a, b, value=1: x + (a if value == 1 else a * value) / b,
     log2=lambda x: x.log() * (1 / math.log(2)),
     log10=lambda x: x.log() * (1 / math.log(10)),
-    erfc=lambda x: 2 * apply("normal_cdf", x * -math.sqrt(2)),
     isnan=lambda x: x != x,
     isinf=lambda x: x.abs() == math.inf,
     sign=lambda x: convert(apply("where", x > 0, 1, apply("where", x < 0, -1, 0)), x.dtype),
@@ -100,8 +105,31 @@ def power(x: Any, exponent: Any) -> torch.Tensor:
     x = convert(x, torch.result_type(torch.empty(1, dtype=x.dtype), exponent))
     whole, part = divmod(abs(exponent), 1)
     factors = [x] * int(whole) + ([x.sqrt() if part == 0.5 else (x.log() * part).exp()] if part else [])
-    product = functools.reduce(torch.mul, factors).clone()
-    return product if exponent > 0 else product.reciprocal()
+    if exponent > 0:
+        return functools.reduce(torch.mul, factors).clone()
+    # The whole product may leave float32's range where its reciprocal does not.
+    first, second = factors[::2], factors[1::2]
+    inverse = functools.reduce(torch.mul, first).reciprocal()
+    return inverse / functools.reduce(torch.mul, second) if second else inverse
+
+
+@rule()
+def lerp(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
+    """From the nearer end, so that the other one, however large, does not round it away."""
+    gap = end - start
+    forwards, backwards = start + gap * weight, end - gap * (1 - weight)
+    if not isinstance(weight, torch.Tensor):
+        return forwards if abs(weight) < 0.5 else backwards
+    return apply("where", weight.abs() < 0.5, forwards, backwards)
+
+
+@rule()
+def erfc(x: torch.Tensor) -> torch.Tensor:
+    """Keeps its digits far into the tail, where `normal_cdf` gives zero."""
+    t = 2 / (2 + x.abs())
+    fitted = functools.reduce(lambda sum_, term: sum_ * (t - 0.5) + term, ERFC_FIT[1:], ERFC_FIT[0])
+    tail = t * (fitted - x * x).exp()
+    return apply("where", x < 0, 2 - tail, tail)
 
 
 @rule("clamp", "clip")
@@ -227,31 +255,31 @@ def _extreme(op: str, x: Traced, other: Any = None, keepdim: bool = False) -> An
 RULES.update(max=functools.partial(_extreme, "max"), min=functools.partial(_extreme, "min"))
 
 
-@rule()
-def var(
+def _moments(
     x: Traced, dims: Any = None, unbiased: bool = True, keepdim: bool = False, correction: float | None = None
-) -> torch.Tensor:
-    """In two passes, so that a large mean cancels before anything is squared."""
+) -> tuple[Traced, Traced, Traced]:
+    """The variance, the standard deviation and the mean, in two passes, so that a large mean cancels first.
+
+    PyTorch sums these in float64. Here a row whose squares would leave float32's range is scaled by a power of two.
+    """
     if isinstance(dims, bool):
         dims, unbiased = None, dims
     correction = int(unbiased) if correction is None else correction
     terms = (count(x, dims) - correction).clamp_min(0) if correction else count(x, dims)
-    return total((x - mean(x, dims, True)).square(), dims, keepdim) / terms
+    peak = reduce("max", apply("abs", x), dims, True)
+    scale = apply("where", peak > HUGE, 1 / RESCALE, apply("where", peak < TINY, RESCALE, 1.0))
+    centre = apply("where", peak > HUGE, mean(x * (1 / HUGE), dims, True) * HUGE, mean(x, dims, True))
+    variance = total((x * scale - centre * scale).square(), dims, keepdim) / terms
+    scale, centre = reshape(scale, variance.shape), reshape(centre, variance.shape)
+    return convert(variance / scale / scale, x.dtype), convert(variance.sqrt() / scale, x.dtype), centre
 
 
-@rule()
-def var_mean(x: Traced, dims: Any = None, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    variance = var(x, dims, *args, **kwargs)
-    return variance, mean(x, None if isinstance(dims, bool) else dims).view(variance.shape)
-
-
-@rule()
-def std_mean(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    variance, centre = var_mean(*args, **kwargs)
-    return variance.sqrt(), centre
-
-
-RULES.update(std=lambda *args, **kwargs: var(*args, **kwargs).sqrt())
+RULES.update(
+    var=lambda *args, **kwargs: _moments(*args, **kwargs)[0],
+    std=lambda *args, **kwargs: _moments(*args, **kwargs)[1],
+    var_mean=lambda *args, **kwargs: _moments(*args, **kwargs)[::2],
+    std_mean=lambda *args, **kwargs: _moments(*args, **kwargs)[1:],
+)
 
 
 @rule()

@@ -172,8 +172,9 @@ RULES.update(
 
 @rule()
 def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    a, b = torch.broadcast_tensors(a, b)
-    return (a * b).sum(dim) / a.norm(2, dim).clamp_min(eps) / b.norm(2, dim).clamp_min(eps)
+    """Each side is normalised first, since the plain dot product leaves float32's range long before the result."""
+    a, b = (x * x.norm(2, dim, True).clamp_min(eps).reciprocal() for x in torch.broadcast_tensors(a, b))
+    return (a * b).sum(dim)
 
 
 # Losses. PyTorch itself writes the others, such as the triplet loss and kl_div, in terms of the rules here.

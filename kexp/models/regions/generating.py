@@ -21,6 +21,7 @@ REWRITES = (
     *("drop_no_ops", "merge_products", "fold_epilogues", "fuse_rows", "keep_layouts", "reuse_buffers"),
     "cuda_graphs",
 )
+PATTERNS = {"find_rope": find_rope, "find_attention": find_attention, "share_heads": share_heads}  # in this order
 MIN_PLAIN_STEPS = 24  # with no kernel, a region saves only the calls of its inner modules, and must repay its guards
 
 ENTRY = '''"""Applies this folder's flat forwards to a model. regions.json says which serves which module."""
@@ -40,37 +41,44 @@ def generate(
     kernels: Mapping[str, Candidate | None] | None = None,
     rewrites: Collection[str] = REWRITES,
     largest: str = "model",
+    patterns: Collection[str] = PATTERNS,
+    min_plain_steps: int = MIN_PLAIN_STEPS,
 ) -> Candidate:
     """Its entry is `kernel(model, pack=True)`, which changes the model in place and returns the handle.
 
     `kernels` has, by a target's label, the candidate that won there, or None where torch's own op did. Other targets
-    get kexp's kernel with its usual parameters.
+    get kexp's kernel with its usual parameters. The candidate's `params` list the labels of the kernels that it calls.
     """
     if unknown := sorted(set(rewrites) - set(REWRITES)):
         raise KexpError(f"There is no rewrite named {unknown[0]!r}; there are {', '.join(REWRITES)}.")
     if largest not in SIZES:
         raise KexpError(f"The largest region is one of {', '.join(SIZES)}, not {largest!r}.")
-    library, plan = Kernels(kernels or {}), Plan()
+    library, plan, labels = Kernels(kernels or {}), Plan(), set[str]()
     regions = [region for region in found.regions if SIZES.index(region.size) <= SIZES.index(largest)]
     for region in regions:
         for trace in region.traces:
             graphed = "cuda_graphs" in rewrites and capturing.is_captured(region, trace)
             if "cuda_graphs" in rewrites and not graphed and capturing.hides_a_graph(region, regions):
                 continue
-            graph = lower(trace.graph, library, rewrites)
+            graph = lower(trace.graph, library, rewrites, patterns)
             forward = write_forward(
                 graph, trace.known, library, "keep_layouts" in rewrites, "reuse_buffers" in rewrites
             )
-            is_long = region.size != "leaf" and len(trace.graph.steps) >= MIN_PLAIN_STEPS
+            is_long = region.size != "leaf" and len(trace.graph.steps) >= min_plain_steps
             if forward.kernel_calls or is_long or graphed:
                 plan.add(region.path, region.parameters, trace, forward, graphed)
+                labels.update(forward.kernel_calls)
     files = sorted({*library.entries.values(), *(name for name in library.sources if name.endswith(".cpp"))})
     sources = {"kernel.py": ENTRY, REGIONS: plan.text(found.structure, files)}
     sources |= {file: text for text, file in plan.files.items()} | (library.sources if files else {})
     name = "-".join([largest, *(f"no_{rewrite}" for rewrite in REWRITES if rewrite not in rewrites)])
-    return Candidate(
-        "cpp", name, sources, params={"largest": largest, "rewrites": [r for r in REWRITES if r in rewrites]}
-    )
+    params = {
+        "largest": largest,
+        "rewrites": [rewrite for rewrite in REWRITES if rewrite in rewrites],
+        "patterns": [pattern for pattern in PATTERNS if pattern in patterns],
+        "kernels": sorted(labels),
+    }
+    return Candidate("cpp", name, sources, params=params)
 
 
 def write_bundle(root: Path, candidate: Candidate, evidence: Mapping[str, Any]) -> None:
@@ -78,14 +86,18 @@ def write_bundle(root: Path, candidate: Candidate, evidence: Mapping[str, Any]) 
     write_manifest(root, {"kind": "model", "entry": write_kernel(root, candidate)}, evidence)
 
 
-def recognise_steps(graph: Graph, no_ops: bool = True) -> Graph:
+def recognise_steps(graph: Graph, no_ops: bool = True, patterns: Collection[str] = PATTERNS) -> Graph:
     """Changes the graph so that what was spelled out is one step."""
-    return share_heads(find_attention(find_rope(drop_no_ops(graph) if no_ops else graph)))
+    graph = drop_no_ops(graph) if no_ops else graph
+    for name, find in PATTERNS.items():
+        if name in patterns:
+            graph = find(graph)
+    return graph
 
 
-def lower(graph: Graph, kernels: Kernels, rewrites: Collection[str]) -> Graph:
+def lower(graph: Graph, kernels: Kernels, rewrites: Collection[str], patterns: Collection[str] = PATTERNS) -> Graph:
     """A copy of the graph, with kernels and rewrites."""
-    graph = recognise_steps(graph.copy(), "drop_no_ops" in rewrites)
+    graph = recognise_steps(graph.copy(), "drop_no_ops" in rewrites, patterns)
     if kernels.entries:
         graph = call_promoted(graph, kernels.entries.get)
     if graph.device.type != "cpu":  # where the C++ cannot run, torch does all the rest

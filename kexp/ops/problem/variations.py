@@ -13,6 +13,7 @@ Variation = Callable[[torch.Tensor], torch.Tensor]
 MAX_LEVELS = 3  # a tensor with no more distinct values is a mask or a set of labels
 SAMPLE = 4096  # elements that are counted for it
 MAX_SPIKE = 1e6  # its fourth power fits float32
+OUTLIER = 3e19  # its square does not
 SMALL_VARIANCE = 1e-4  # beside which a norm's eps matters
 
 
@@ -45,6 +46,13 @@ def _spiked(x: torch.Tensor, sign: int, power: float, signed: bool) -> torch.Ten
     return values.view(x.shape)
 
 
+def _outlier(x: torch.Tensor) -> torch.Tensor:
+    """One element only: sums of many such values would cancel, and a saturating step would then magnify a rounding."""
+    values = x.flatten().clone()
+    values[0] = OUTLIER if values[0].isfinite() and values[0] != 0 else values[0]
+    return values.view(x.shape)
+
+
 def _spikes(sign: int) -> tuple[Variation, ...]:
     return tuple(partial(_spiked, sign=sign, power=power, signed=kind) for kind in (True, False) for power in (1, 0.4))
 
@@ -61,6 +69,7 @@ VARIATIONS: dict[str, tuple[Variation, ...]] = {
     "very_negative": (_very_negative,),
     "spikes": _spikes(1),
     "negative_spikes": _spikes(-1),
+    "outlier": (_outlier,),
 }
 
 

@@ -1,0 +1,190 @@
+"""The stress cases of verification: perturbed weights, small and large values, and small and large sizes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
+
+from kexp.errors import KexpError
+from kexp.models import inputs
+from kexp.models.compare import named_values
+from kexp.models.loading import load, twin
+from kexp.models.perturbation import perturbed, scaled
+from kexp.models.scenario import Call, Scenario, copied
+from kexp.models.source import one_line
+from kexp.ops.problem.variations import is_continuous
+from kexp.records import shape_text
+
+FACTORS = (1e-5, 30.0, 1000.0)  # where a norm's eps outweighs its variance; past a clamp at 10; where exp overflows
+BATCH, SEQ, NEW_TOKENS = 2, 11, 2  # of the cases whose size is not the point
+LONG = 515  # at least, which is past a kernel's first blocks of rows and keys, and a multiple of none
+MOST_BEYOND = 2048  # tokens past the longest tuned input, since attention's cost grows with the square
+
+
+class Skipped(Exception):
+    """Eager has no answer to this case that another could be held to."""
+
+
+@dataclass(frozen=True)
+class StressCase:
+    name: str
+    scenario: Scenario
+    call: Call
+    is_perturbed: bool
+    weight_scale: float = 1.0
+
+    def play(self, module: nn.Module) -> Any:
+        """The output, or in generation each step's logits. Every model is fed the same tokens, whatever it picks."""
+        call = copied(self.call)
+        if self.scenario.phase == "forward":
+            return self.scenario.play(module, call)
+        logits: list[torch.Tensor] = []
+
+        def force(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            logits.append(scores.clone())
+            places = torch.arange(scores.shape[-1], device=scores.device)
+            return (places == len(places) // (len(logits) + 1)).to(scores).expand_as(scores).clone()
+
+        self.scenario.play(module, Call(call.args, call.kwargs | {"logits_processor": [force]}))
+        return logits
+
+    def eager_answer(self, eager: nn.Module) -> Any:
+        """Raises `Skipped`."""
+        try:
+            output = self.play(eager)
+        except Exception as error:
+            raise Skipped(f"eager raises {one_line(error)}") from None
+        floats = [x for _, x in named_values(output) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+        if floats and not any(x.isfinite().any() for x in floats):
+            raise Skipped("none of eager's values is finite")
+        return output
+
+
+@contextmanager
+def weights_for(model: nn.Module, is_perturbed: bool, weight_scale: float) -> Iterator[None]:
+    with ExitStack() as stack:
+        if is_perturbed:
+            stack.enter_context(perturbed(model))
+        if weight_scale != 1:
+            stack.enter_context(scaled(model, weight_scale))
+        yield
+
+
+def stress_cases(scenarios: Sequence[Scenario], device: torch.device, seed: int) -> list[StressCase]:
+    """All have perturbed weights, so that a fault behind a closed gate shows, unless eager cannot bear those."""
+    source, forward = load(scenarios[0].model, device), Scenario(scenarios[0].model)
+    eager = twin(source.module)  # which keeps whatever the model caches of these calls
+    small = _small_case(scenarios, eager, device, seed)
+    with perturbed(eager):
+        usual = replace(small, is_perturbed=_runs(small, eager))
+    cases = [replace(small, name=f"{small.name}, perturbed weights", is_perturbed=True)]
+
+    decode = replace(forward, batch=BATCH, seq=SEQ, phase="decode", new_tokens=NEW_TOKENS)
+    if source.generates and (call := _sampled(decode, device, seed)):
+        cases.append(StressCase(f"{_name(call)} decode, perturbed weights", decode, call, True))
+
+    sized = {_shapes(usual.call): usual}
+    for kind, batch, seq in (("one row", 1, 1), ("batch 1", 1, SEQ), ("length 1", BATCH, 1)):
+        case = _resized(usual, kind, batch, seq, device, seed)
+        sized.setdefault(_shapes(case.call), case)
+    if long := _long_case(usual, scenarios, eager, device, seed):
+        sized.setdefault(_shapes(long.call), long)
+    cases += list(sized.values())[1:]
+
+    if any(_is_signal(keystr(path), value) for path, value in tree_leaves_with_path(usual.call)):
+        for factor in FACTORS:
+            cases.append(replace(usual, name=f"{usual.name}, inputs x{factor:g}", call=_times(usual.call, factor)))
+    for factor in FACTORS:
+        name = f"{usual.name}, activations x{factor:g}"
+        cases.append(replace(usual, name=name, call=_times(usual.call, factor), weight_scale=factor))
+    return cases
+
+
+def _small_case(scenarios: Sequence[Scenario], eager: nn.Module, device: torch.device, seed: int) -> StressCase:
+    """A small forward call if the model takes one, and otherwise the smallest tuned call."""
+    model = scenarios[0].model
+    for scenario in (Scenario(model, BATCH, SEQ), Scenario(model, BATCH), Scenario(model, None, SEQ)):
+        call = _sampled(scenario, device, seed)
+        if call and _runs(case := StressCase(_name(call), scenario, call, False), eager):
+            return case
+    smallest = min(scenarios, key=lambda each: torch.Size(each.shape).numel())
+    return StressCase(smallest.name, smallest, inputs.draw(smallest, device, seed), False)
+
+
+def _long_case(
+    usual: StressCase, scenarios: Sequence[Scenario], eager: nn.Module, device: torch.device, seed: int
+) -> StressCase | None:
+    """As long as the model allows. Where its input is a plain matrix of floats, the rows are what grows."""
+    lead, positions = inputs.tensors_in(usual.call)[0], load(usual.scenario.model, device).positions
+    by_rows = lead.dim() <= 2 and lead.is_floating_point() and usual.scenario.seq is None
+    axis = 0 if by_rows else 1
+    tuned = max((None if by_rows else each.seq) or (*each.shape, 1)[axis] for each in scenarios)
+    length = max(LONG, min(2 * tuned + 3, tuned + MOST_BEYOND))
+    if positions:
+        length = min(length, positions - 2)  # some models keep two positions for padding
+    elif device.type != "cpu":  # where an index past a table's end is fatal to the process
+        tables = [module.num_embeddings for module in eager.modules() if isinstance(module, nn.Embedding)]
+        length = min([length, *(size - 2 for size in tables if size >= tuned)])
+    while length > tuned:
+        case = _resized(usual, "long", *((length, None) if by_rows else (1, length)), device, seed)
+        if not any(length <= size for shape in _shapes(case.call) for size in shape):
+            return None
+        if positions or _runs(case, eager):
+            return case
+        length //= 2
+    return None
+
+
+def _resized(usual: StressCase, kind: str, batch: int, seq: int | None, device: torch.device, seed: int) -> StressCase:
+    """Inputs that cannot be sampled at another size, such as saved ones, are cut or repeated."""
+    scenario = replace(usual.scenario, batch=batch, seq=seq)
+    call = None if inputs.holds_tensors(scenario.inputs) else _sampled(scenario, device, seed)
+    if call is None:
+        call, lead = _along(usual.call, 0, batch), inputs.tensors_in(usual.call)[0]
+        if seq and lead.dim() == (3 if lead.is_floating_point() else 2):
+            call = _along(call, 1, seq)
+    return replace(usual, name=f"{_name(call)}, {kind}", scenario=scenario, call=call)
+
+
+def _along(call: Call, axis: int, size: int) -> Call:
+    had = inputs.tensors_in(call)[0].shape[: axis + 1]
+
+    def cycled(x: torch.Tensor) -> torch.Tensor:
+        if x.dim() <= axis or x.shape[: axis + 1] != had or not x.numel():
+            return x
+        return x.index_select(axis, torch.arange(size, device=x.device) % had[axis])
+
+    return tree_map_only(torch.Tensor, cycled, call)
+
+
+def _sampled(scenario: Scenario, device: torch.device, seed: int) -> Call | None:
+    with suppress(KexpError):  # a file may lack one of the two sizes
+        return inputs.draw(scenario, device, seed)
+    return None
+
+
+def _runs(case: StressCase, eager: nn.Module) -> bool:
+    with suppress(Skipped):
+        case.eager_answer(eager)
+        return True
+    return False
+
+
+def _is_signal(name: str, value: Any) -> bool:
+    return "mask" not in name and is_continuous(value)
+
+
+def _times(call: Call, factor: float) -> Call:
+    return tree_map_with_path(lambda path, value: value * factor if _is_signal(keystr(path), value) else value, call)
+
+
+def _shapes(call: Call) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in inputs.tensors_in(call))
+
+
+def _name(call: Call) -> str:
+    return shape_text(tuple(_shapes(call)[0]) or (1,))
