@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kexp.bench.bench import Bench
+from kexp.bench.budget import Wrong
+from kexp.bench.station import Station
 from kexp.bench.worker import JobFailed
 from kexp.models import variants
 from kexp.models.regions.generating import MIN_PLAIN_STEPS
 from kexp.models.scenario import Scenario
 from kexp.models.timing import Terms
 from kexp.models.variants import Variant
-from kexp.models.verify import Check, probe
+from kexp.models.verify import Check, verify
 from kexp.records import Candidate, Proposed
 from kexp.search.search import Steps
 
@@ -35,6 +37,16 @@ class Repair:
     candidate: Candidate
     checks: Sequence[Check]
     culprits: Sequence[Part]
+
+
+def probe(station: Station, candidate: Candidate, scenarios: Sequence[Scenario], terms: Terms) -> list[Check] | None:
+    """As `verify`, but wrong values give None. The worker then lives on, with its model and traces."""
+    try:
+        return verify(station, candidate, scenarios, terms)
+    except Wrong as fault:
+        if fault.kind != "value":
+            raise
+    return None
 
 
 class Bisection:

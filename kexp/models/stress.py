@@ -1,6 +1,7 @@
 """The stress cases of verification: perturbed weights, small and large values, and small and large sizes."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,14 +75,22 @@ def weights_for(model: nn.Module, is_perturbed: bool, weight_scale: float) -> It
         yield
 
 
-def stress_cases(scenarios: Sequence[Scenario], device: torch.device, seed: int) -> list[StressCase]:
+def stress_cases(
+    scenarios: Sequence[Scenario], device: torch.device, seed: int, is_handled: Callable[[StressCase], bool]
+) -> list[StressCase]:
     """All have perturbed weights, so that a fault behind a closed gate shows, unless eager cannot bear those."""
     source, forward = load(scenarios[0].model, device), Scenario(scenarios[0].model)
     eager = twin(source.module)  # which keeps whatever the model caches of these calls
-    small = _small_case(scenarios, eager, device, seed)
+    tuned = [StressCase(each.name, each, inputs.draw(each, device, seed), False) for each in scenarios]
+    # A small call is cheaper than a tuned one, but shows nothing if it falls back.
+    small = next(
+        (case for case in _small_cases(forward, device, seed) if _runs(case, eager) and is_handled(case)),
+        min(tuned, key=lambda case: math.prod(case.scenario.shape)),
+    )
     with perturbed(eager):
         usual = replace(small, is_perturbed=_runs(small, eager))
-    cases = [replace(small, name=f"{small.name}, perturbed weights", is_perturbed=True)]
+    by_name = {case.name: case for case in (small, *tuned)}
+    cases = [replace(case, name=f"{name}, perturbed weights", is_perturbed=True) for name, case in by_name.items()]
 
     decode = replace(forward, batch=BATCH, seq=SEQ, phase="decode", new_tokens=NEW_TOKENS)
     if source.generates and (call := _sampled(decode, device, seed)):
@@ -104,15 +113,11 @@ def stress_cases(scenarios: Sequence[Scenario], device: torch.device, seed: int)
     return cases
 
 
-def _small_case(scenarios: Sequence[Scenario], eager: nn.Module, device: torch.device, seed: int) -> StressCase:
-    """A small forward call if the model takes one, and otherwise the smallest tuned call."""
-    model = scenarios[0].model
-    for scenario in (Scenario(model, BATCH, SEQ), Scenario(model, BATCH), Scenario(model, None, SEQ)):
-        call = _sampled(scenario, device, seed)
-        if call and _runs(case := StressCase(_name(call), scenario, call, False), eager):
-            return case
-    smallest = min(scenarios, key=lambda each: torch.Size(each.shape).numel())
-    return StressCase(smallest.name, smallest, inputs.draw(smallest, device, seed), False)
+def _small_cases(forward: Scenario, device: torch.device, seed: int) -> Iterator[StressCase]:
+    for batch, seq in ((BATCH, SEQ), (BATCH, None), (None, SEQ)):
+        scenario = replace(forward, batch=batch, seq=seq)
+        if call := _sampled(scenario, device, seed):
+            yield StressCase(_name(call), scenario, call, False)
 
 
 def _long_case(

@@ -79,8 +79,15 @@ def _hold(station: Station, scenario: Scenario, candidate: Candidate, terms: Ter
     return held[key]
 
 
-def changed_model(station: Station, scenario: Scenario, candidate: Candidate, terms: Terms) -> ModuleArm:
-    return _hold(station, scenario, candidate, terms).arm
+def release_arms(station: Station) -> None:
+    """Frees every arm that this worker holds."""
+    for key in list(_held(station)):
+        _free(_held(station).pop(key))
+
+
+def _free(held: _Held) -> None:
+    if handle := getattr(held.arm, "handle", None):
+        handle.undo()
 
 
 def prepare(station: Station, scenario: Scenario, baseline: Candidate, terms: Terms) -> str | None:
@@ -167,8 +174,7 @@ def _release(station: Station, scenario: Scenario, arms: Arms) -> None:
         or (wanted[key].family != "baseline" and each.uses >= (1 if each.start_s < SLOW_START_S else SLOW_ARM_USES))
     ]
     for key in due:
-        if handle := getattr(held.pop(key).arm, "handle", None):
-            handle.undo()
+        _free(held.pop(key))
 
 
 def _warm_up(held: _Held, scenario: Scenario, call: Call, device: Device) -> None:
