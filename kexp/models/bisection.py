@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kexp.bench.bench import Bench
@@ -13,7 +12,7 @@ from kexp.models import variants
 from kexp.models.regions.generating import MIN_PLAIN_STEPS
 from kexp.models.scenario import Scenario
 from kexp.models.timing import Terms
-from kexp.models.variants import Variant
+from kexp.models.variants import Choice, Variant
 from kexp.models.verify import Check, verify
 from kexp.records import Candidate, Proposed
 from kexp.search.search import Steps
@@ -29,14 +28,6 @@ class Part(NamedTuple):
 
     def __str__(self) -> str:
         return f"the {self.kind} {'for ' if self.kind.endswith('kernel') else ''}{self.name}"
-
-
-@dataclass(frozen=True)
-class Repair:
-    variant: Variant
-    candidate: Candidate
-    checks: Sequence[Check]
-    culprits: Sequence[Part]
 
 
 def probe(station: Station, candidate: Candidate, scenarios: Sequence[Scenario], terms: Terms) -> list[Check] | None:
@@ -64,7 +55,7 @@ class Bisection:
         self._labels = dict.fromkeys(label for candidate in rejected for label in candidate.params.get("kernels", ()))
         self._labels |= dict.fromkeys(label for label, kernel in whole.kernels.items() if kernel)
 
-    def run(self) -> Steps[Repair | None]:
+    def run(self) -> Steps[Choice | None]:
         """None where the fault lies in no part, and so in a region's trace."""
         # Steps that were fused become kernels with labels of their own once their rewrite is left out.
         while (bare := self._generated(self._parts(), min_plain_steps=0)) and (
@@ -78,7 +69,7 @@ class Bisection:
         if not (candidate and (checks := (yield from self._checks(candidate)))):
             return None
         variant = self._without(culprits)
-        return Repair(variant, dataclasses.replace(candidate, name=variant.name), checks, culprits)
+        return Choice(variant, dataclasses.replace(candidate, name=variant.name), checks)
 
     def _faulty(self, suspects: list[Part], left_out: list[Part]) -> Steps[list[Part]]:
         """With `left_out` gone the model is wrong, and with the suspects gone too it is right."""
@@ -111,6 +102,7 @@ class Bisection:
             kernels=kernels | {part.name: None for part in parts if part.kind == "kernel"},
             rewrites=tuple(name for name in whole.rewrites if ("rewrite", name) not in parts),
             patterns=tuple(name for name in whole.patterns if ("pattern", name) not in parts),
+            left_out=tuple(map(str, parts)),
         )
 
     def _generated(self, left_out: Sequence[Part], min_plain_steps: int = MIN_PLAIN_STEPS) -> Candidate | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from kexp.bench.budget import EAGER_ERRORS, Wrong
 from kexp.models.compare import is_special, named_values, relative_error
 from kexp.models.loading import twin
 from kexp.models.stress import Skipped, StressCase
-from kexp.ops.problem.reference import in_float64
+from kexp.ops.problem.reference import Float64Mode
 
 NOISY_RUNS = 4  # one near tie can decide a whole error, and then a single run of eager may be lucky
 MAX_EAGER_ERROR = 0.1  # beyond this, a multiple of it would let a missing branch through
@@ -51,56 +52,50 @@ class Conditioning:
     def confirm(self, name: str, got: torch.Tensor, eager: torch.Tensor, limit: float) -> float:
         """The error of `got`, against float64 if it can be had. Raises `Wrong` or `Skipped`."""
         exact = self._exact.get(name)
-        reference = eager if exact is None or exact.shape != eager.shape else exact.to(eager)
-        sound = ~is_special(eager) | (is_special(reference) & (reference is not eager))  # where eager did not overflow
-        reference = eager.where(is_special(eager), reference)
+        if exact is None or exact.shape != eager.shape:
+            reference, overflowed = eager, is_special(eager)
+        else:
+            reference = exact.to(eager)
+            overflowed = is_special(eager) & ~eager.isclose(reference, equal_nan=True)
 
-        def error(values: torch.Tensor | None, against: torch.Tensor) -> float:
-            if values is None or values.shape != eager.shape:
+        def error(values: torch.Tensor) -> float:
+            if values.shape != eager.shape:
                 return math.inf
-            return relative_error(values[sound], against[sound])
+            return relative_error(values.masked_fill(overflowed, 0), reference.masked_fill(overflowed, 0))
 
-        own = error(eager, reference)
-        if own > MAX_EAGER_ERROR and error(got, reference) > limit and eager.dtype is torch.float32:
-            reference, own = eager, 0.0  # in float64 it may be another model, with other random numbers or another eps
-        ours, runs = error(got, reference), self._noisy_runs()
-        while ours > max(limit, EAGER_ERRORS * own) or (ours > limit and own > MAX_EAGER_ERROR):
-            if own > MAX_EAGER_ERROR:
+        ours, own = error(got), error(eager)
+        if ours > limit and own > MAX_EAGER_ERROR and eager.dtype is torch.float32:
+            reference = eager  # in float64 it may be another model, with other random numbers or another eps
+            ours, own = error(got), 0.0
+        for noisy_error in chain([own], map(error, self._noisy_values(name))):
+            own = max(own, noisy_error)
+            if ours > limit and own > MAX_EAGER_ERROR:
                 raise Skipped(f"rounding alone moves eager's {name} by {own:.2g} of its size")
-            if (run := next(runs, None)) is None:
-                against = "eager" if reference is eager else "float64"
-                allowed = f"eager's own is {own:.2g}, and the tolerance is {limit:g}"
-                raise Wrong("value", f"{name} has a relative error of {ours:.2g} against {against}; {allowed}")
-            own = max(own, error(run.get(name), reference))
-        self.eager_error = max(self.eager_error or 0.0, own)
-        return ours
+            if ours <= max(limit, EAGER_ERRORS * own):
+                self.eager_error = max(self.eager_error or 0.0, own)
+                return ours
+        against = "eager" if reference is eager else "float64"
+        allowed = f"eager's own is {own:.2g}, and the tolerance is {limit:g}"
+        raise Wrong("value", f"{name} has a relative error of {ours:.2g} against {against}; {allowed}")
 
     @cached_property
     def _exact(self) -> Tensors:
         """Weights are widened one call at a time, so there is never a float64 copy of the model."""
-        module, found = twin(self._eager), Tensors()
+        return self._run(Float64Mode())
 
-        def run() -> tuple[torch.Tensor, ...]:
-            found.update(_tensors(self._case.play(module)))
-            return (torch.zeros(()),)
-
-        try:
-            in_float64(run)
-        except Exception:
-            return {}
-        return found
-
-    def _noisy_runs(self) -> Iterator[Tensors]:
+    def _noisy_values(self, name: str) -> Iterator[torch.Tensor]:
         for seed in range(NOISY_RUNS):
             if seed not in self._noisy:
-                module = twin(self._eager)
-                try:
-                    with _Rounding(seed):
-                        self._noisy[seed] = _tensors(self._case.play(module))
-                except Exception:
-                    continue
-            yield self._noisy[seed]
+                self._noisy[seed] = self._run(_Rounding(seed))
+            if name in self._noisy[seed]:
+                yield self._noisy[seed][name]
 
-
-def _tensors(output: Any) -> Tensors:
-    return {name: value for name, value in named_values(output) if isinstance(value, torch.Tensor)}
+    def _run(self, mode: TorchFunctionMode) -> Tensors:
+        """Empty where the model cannot run in that mode. A twin keeps whatever it caches there."""
+        module = twin(self._eager)
+        try:
+            with mode:
+                output = self._case.play(module)
+        except Exception:
+            return {}
+        return {name: value for name, value in named_values(output) if isinstance(value, torch.Tensor)}

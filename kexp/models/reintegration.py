@@ -12,9 +12,10 @@ from kexp.gates import Gate, statistics
 from kexp.models import timing
 from kexp.models.baselines import baseline
 from kexp.models.scenario import Scenario
-from kexp.models.selection import Choice, Selection
+from kexp.models.selection import Selection
 from kexp.models.stages import ModelStages
 from kexp.models.timing import Terms
+from kexp.models.variants import Choice
 from kexp.records import Candidate, Decided, Hypothesis, Note, Proposed, Record, Replicate, ShapeResult, Verdict
 from kexp.search.search import Steps
 from kexp.search.stages import ArmFailed, blame

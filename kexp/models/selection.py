@@ -10,7 +10,7 @@ from kexp.models import regions, variants
 from kexp.models.bisection import Bisection
 from kexp.models.scenario import Scenario
 from kexp.models.stages import ModelStages
-from kexp.models.variants import Variant
+from kexp.models.variants import Choice, Variant
 from kexp.models.verify import Check, ordinary_error, verify
 from kexp.records import Candidate, Note, Proposed, Trial
 from kexp.search.search import Steps
@@ -19,13 +19,6 @@ from kexp.search.study import Study
 
 GATINGS = ("together", "each", "none")
 NOTHING_TO_REPLACE = "none of its work has a kernel on this device"
-
-
-@dataclass(frozen=True)
-class Choice:
-    variant: Variant
-    candidate: Candidate
-    checks: Sequence[Check]
 
 
 @dataclass
@@ -49,8 +42,8 @@ class Selection:
             name = f"{choice.variant.name}, no {', '.join(lost)}"
             choice = yield from self.challenge(choice, name, {**choice.variant.kernels, **lost})
         for group in [(name,) for name in rewrites] if gating == "each" else [rewrites]:
-            if choice and set(group) & set(choice.variant.rewrites):
-                choice = yield from self.gate_rewrites(choice, group)
+            if choice and (sound := [name for name in group if name in choice.variant.rewrites]):
+                choice = yield from self.gate_rewrites(choice, sound)
         return choice
 
     def first_valid(self, whole: Variant) -> Steps[Choice | None]:
@@ -73,9 +66,8 @@ class Selection:
             return None
         yield Proposed(self.scenarios[0].shape, found.candidate)
         yield self.valid_trial(found.candidate, found.checks)
-        culprits = "; ".join(map(str, found.culprits))
-        yield Note(f"Left out as faulty: {culprits}. With it the model was wrong: {self.obstacle}.")
-        return Choice(found.variant, found.candidate, found.checks)
+        yield Note(f"Left out as faulty: {'; '.join(found.variant.left_out)}. The fault: {self.obstacle}.")
+        return found
 
     def is_served(self, checks: Sequence[Check]) -> bool:
         return any(check.fast_calls for check in checks[: len(self.scenarios)])

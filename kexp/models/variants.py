@@ -1,7 +1,7 @@
 """Ways to put kernels into a model, and the job that writes each as a candidate."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -13,6 +13,7 @@ from kexp.models.extraction import traced_form
 from kexp.models.loading import load
 from kexp.models.regions.generating import MIN_PLAIN_STEPS, PATTERNS
 from kexp.models.scenario import Scenario
+from kexp.models.verify import Check
 from kexp.records import Candidate
 
 
@@ -24,10 +25,20 @@ class Variant:
     largest: str = "model"  # region: the model, a layer or a leaf
     patterns: tuple[str, ...] = tuple(PATTERNS)
     min_plain_steps: int = MIN_PLAIN_STEPS  # of a region that calls no kernel
+    left_out: tuple[str, ...] = ()  # the parts with which the model was wrong
 
     def without(self, *rewrites: str) -> "Variant":
         kept = tuple(name for name in self.rewrites if name not in rewrites)
         return dataclasses.replace(self, name=f"{self.name}, no {rewrites[0] if kept else 'rewrites'}", rewrites=kept)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A variant that has passed verification."""
+
+    variant: Variant
+    candidate: Candidate
+    checks: Sequence[Check]
 
 
 def generate(station: Station, scenarios: tuple[Scenario, ...], variant: Variant) -> Candidate:

@@ -95,9 +95,8 @@ def test_a_model_that_draws_numbers_or_edits_its_input_gives_the_same_in_every_r
     assert first.equal(second)
 
 
-def test_a_model_that_keeps_state_is_blamed_and_not_its_kernels(station, tmp_path, monkeypatch):
+def test_a_model_that_keeps_state_is_blamed_and_not_its_kernels(station, tmp_path):
     scenarios = inputs.resolve(station, [Scenario(with_forward(tmp_path, "return self.bias.add_(1) * 1"))])
-    monkeypatch.setattr(verify, "changed_model", lambda *arguments: None)
     with pytest.raises(Wrong, match="kept state between calls"):
         verify.verify(station, None, scenarios, verify.Terms(1e-5, pack=True))
 

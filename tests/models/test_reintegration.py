@@ -14,7 +14,7 @@ from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.selection import NOTHING_TO_REPLACE
 from kexp.models.verify import verify
-from kexp.records import Candidate, Note, Proposed, Replicate, ShapeResult, Timing, Trial
+from kexp.records import Candidate, Note, Proposed, Replicate, ShapeResult, Timing
 from kexp.search.study import Study
 
 TINY = ModelSpec("tiny", {"layers": 1, "width": 32})
@@ -107,6 +107,15 @@ def test_verification_finds_a_fault_that_only_some_kind_of_call_shows(station, w
         verify(station, stored(station, candidate(wrong_when=wrong_when)), scenarios, TERMS)
 
 
+@pytest.mark.parametrize(
+    "wrong_when", ["kwargs['attention_mask'].shape == (1, 1)", "kwargs['input_ids'].shape[1] > 512"]
+)
+def test_verification_finds_a_fault_that_only_an_extreme_size_shows(station, wrong_when):
+    scenarios = inputs.resolve(station, [Scenario(TINY, 1, 8)])
+    with pytest.raises(Wrong, match="against float64"):
+        verify(station, stored(station, candidate(wrong_when=wrong_when)), scenarios, TERMS)
+
+
 def test_timed_outputs_are_checked(station):
     [scenario] = inputs.resolve(station, [Scenario(TINY, 1, 8)])
     arms = {"candidate": stored(station, candidate()), "incumbent": baseline("eager")}
@@ -145,10 +154,48 @@ def test_each_rewrite_is_kept_only_if_the_gate_sees_it_gain(reintegrate):
     assert choice.variant.rewrites == (useful,)
 
 
-def test_a_wrong_rewrite_gives_way_to_a_plainer_variant(reintegrate):
-    choice, records, _ = reintegrate(lambda *_: 100, lambda variant: candidate(variant.name, bool(variant.rewrites)))
-    assert [record.status for record in records if isinstance(record, Trial)] == ["wrong", "valid"]
-    assert choice.variant.rewrites == ()
+def wrong_where(is_wrong):
+    """Every variant comes to other code."""
+    return lambda variant: candidate(repr(dataclasses.replace(variant, name="", left_out=())), is_wrong(variant))
+
+
+def pace_of_rewrites(name, scenario):
+    return 100 if name == "eager" or "rewrites=()" in name else 90
+
+
+def notes(records):
+    return [record.text for record in records if isinstance(record, Note)]
+
+
+@pytest.mark.parametrize("faulty", [["drop_no_ops"], ["reuse_buffers"], ["merge_products", "keep_layouts"]])
+def test_a_wrong_rewrite_costs_only_itself(reintegrate, faulty):
+    make = wrong_where(lambda variant: any(name in variant.rewrites for name in faulty))
+    choice, records, [result] = reintegrate(pace_of_rewrites, make)
+    sound = tuple(name for name in regions.REWRITES[:-1] if name not in faulty)
+    assert (choice.variant.rewrites, result.decision) == (sound, "promoted")
+    assert choice.variant.left_out == tuple(f"the rewrite {name}" for name in faulty)
+    left_out, kept = notes(records)
+    assert all(name in left_out and name not in kept for name in faulty) and "relative error" in left_out
+
+
+def test_a_wrong_tuned_kernel_gives_way_to_the_default_one(reintegrate):
+    other = dataclasses.replace(TUNED, label="softmax")
+    make = wrong_where(lambda variant: bool(variant.kernels.get("linear")))
+    choice, *_ = reintegrate(pace_of_rewrites, make, searched=[TUNED, other])
+    assert (choice.variant.kernels, choice.variant.left_out) == (
+        {"softmax": TUNED.kernel},
+        ("the tuned kernel for linear",),
+    )
+
+
+def test_a_fault_in_no_part_gives_way_to_smaller_regions_with_their_rewrites(reintegrate):
+    choice, *_ = reintegrate(pace_of_rewrites, wrong_where(lambda variant: variant.largest == "model"))
+    assert (choice.variant.largest, choice.variant.rewrites) == ("layer", regions.REWRITES[:-1])
+
+
+def test_a_model_that_is_wrong_in_every_variant_is_rejected(reintegrate):
+    choice, _, [result] = reintegrate(None, wrong_where(lambda variant: True))
+    assert (choice, result.decision) == (None, "rejected") and "relative error" in result.reason
 
 
 def test_a_model_whose_kernels_never_ran_is_not_even_timed(reintegrate):

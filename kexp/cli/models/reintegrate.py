@@ -16,8 +16,9 @@ from kexp.errors import KexpError
 from kexp.models import regions
 from kexp.models.baselines import BASELINES
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
-from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE, Choice
+from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE
 from kexp.models.timing import Terms
+from kexp.models.variants import Choice
 from kexp.models.verify import ordinary_error
 from kexp.records import Note, Record, ShapeResult, Trial, shape_text
 from kexp.search.outcome import result_fields
@@ -62,7 +63,7 @@ def judge(served: Served, config: VerdictConfig, extracted: StoredRun | None, st
     fields, bundle = _fields(plan, records, choice), None
     if choice and fields["decision"] == "promoted":
         bundle = run.folder / "bundle"
-        evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "rewrites")}
+        evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "rewrites", "left_out")}
         regions.write_bundle(bundle, choice.candidate, {"run_id": run.id, "environment": run.params} | evidence)
     if choice:
         show_checks(choice, terms.tolerance)
@@ -109,6 +110,7 @@ def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -
         "checks": [dataclasses.asdict(check) for check in checks],
         "kernels": _kernels(choice) if choice else [],
         "rewrites": choice.variant.rewrites if choice else [],
+        "left_out": choice.variant.left_out if choice else [],
     }
 
 

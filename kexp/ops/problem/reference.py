@@ -18,7 +18,7 @@ NUDGE = 2.0**-12  # far above float32's rounding, and small enough for a model t
 NUDGED_VALUES = 6  # how many changes of the output the scale of each row rests on, at least
 
 
-class _Float64(TorchFunctionMode):
+class Float64Mode(TorchFunctionMode):
     """Widens what a model casts or creates in a narrower type."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +40,7 @@ def _tensors(arguments: Arguments) -> list[Any]:
 
 def in_float64(model: Callable[..., Any], *arguments: Any) -> tuple[np.ndarray, ...]:
     tensors = _tensors(arguments)
-    with torch.no_grad(), _Float64():
+    with torch.no_grad(), Float64Mode():
         outputs = as_tuple(model(*tensors))
     return tuple(output.numpy().copy() for output in outputs)
 
