@@ -269,7 +269,9 @@ def _moments(
     peak = reduce("max", apply("abs", x), dims, True)
     scale = apply("where", peak > HUGE, 1 / RESCALE, apply("where", peak < TINY, RESCALE, 1.0))
     centre = apply("where", peak > HUGE, mean(x * (1 / HUGE), dims, True) * HUGE, mean(x, dims, True))
-    variance = total((x * scale - centre * scale).square(), dims, keepdim) / terms
+    deviations = x * scale - centre * scale
+    drift = total(deviations, dims, keepdim)  # the mean's own rounding, without which a constant row gives exactly 0
+    variance = (total(deviations.square(), dims, keepdim) - drift * (drift / count(x, dims))).clamp_min(0) / terms
     scale, centre = reshape(scale, variance.shape), reshape(centre, variance.shape)
     return convert(variance / scale / scale, x.dtype), convert(variance.sqrt() / scale, x.dtype), centre
 

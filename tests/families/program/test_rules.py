@@ -67,3 +67,18 @@ def test_no_intermediate_leaves_the_range_of_float32_where_eager_is_right(functi
             size = 1e-38 + (exact.abs() if function is elementwise else exact.abs().max())
             eager_is_right = (eager - exact).abs() < 2e-6 * size
             assert ((ours - exact).abs() < 2e-5 * size)[eager_is_right].all(), (place, scale)
+
+
+def spreads(x):
+    return x.std(-1), x.var(-1)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1.3e-6), (torch.bfloat16, 1.6e-2)])  # torch's defaults
+def test_each_row_has_eagers_spread_whatever_its_size(dtype, rtol, tmp_path):
+    x = torch.randn(1021, generator=torch.Generator().manual_seed(0))
+    scaled = [x * scale for scale in (1e-30, 1e-19, 1, 1e19, 1e30)]
+    constant = [torch.full_like(x, value) for value in (0, 0.1, 1.1e30, 3.3e33, 3e38)]
+    special = [x.index_fill(0, torch.tensor(5), value) for value in (3e20, torch.inf, torch.nan)]
+    rows = torch.stack([*scaled, *constant, *special, x + 1e4]).to(dtype)
+    for ours, eager in zip(built(spreads, [rows], tmp_path)(rows), spreads(rows), strict=True):
+        torch.testing.assert_close(ours, eager, rtol=rtol, atol=0, equal_nan=True)
