@@ -16,10 +16,14 @@ from kexp.models.loading import twin
 from kexp.models.stress import Skipped, StressCase
 from kexp.ops.problem.reference import Float64Mode
 
-NOISY_RUNS = 4  # one near tie can decide a whole error, and then a single run of eager may be lucky
+NOISY_RUNS = 8  # one near tie can decide a whole error, and then a single run of eager may be lucky
 MAX_EAGER_ERROR = 0.1  # beyond this, a multiple of it would let a missing branch through
 
 Tensors = dict[str, torch.Tensor]
+
+
+class Suspect(Wrong):
+    """A mismatch where the model magnifies rounding. Eager's own error there can vary a hundredfold between runs."""
 
 
 class _Rounding(TorchFunctionMode):
@@ -76,7 +80,8 @@ class Conditioning:
                 return ours
         against = "eager" if reference is eager else "float64"
         allowed = f"eager's own is {own:.2g}, and the tolerance is {limit:g}"
-        raise Wrong("value", f"{name} has a relative error of {ours:.2g} against {against}; {allowed}")
+        verdict = Suspect if EAGER_ERRORS * own > limit else Wrong
+        raise verdict("value", f"{name} has a relative error of {ours:.2g} against {against}; {allowed}")
 
     @cached_property
     def _exact(self) -> Tensors:

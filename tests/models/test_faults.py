@@ -226,6 +226,13 @@ def test_a_fault_is_found_where_rounding_is_magnified_too(select):
     assert "inputs x1000" in outcome.faults[0]
 
 
+@pytest.mark.parametrize(("forward", "is_excused"), [("self.out(self.first(x).sin())", True), ("self.first(x)", False)])
+def test_a_mismatch_that_does_not_repeat_is_excused_only_where_rounding_is_magnified(select, forward, is_excused):
+    once = "(x.abs().max() > 1000 and next(kernel.__dict__.setdefault('errors', iter([1.0])), 0))"
+    outcome = select(f"return {forward}", {"linear 32 to 48": tuned("x, w, b", f"F.linear(x, w, b) + {once}")})
+    assert (outcome.faults == []) == is_excused
+
+
 def test_a_case_that_eager_cannot_run_is_skipped_with_the_reason(select):
     outcome = select("if x.shape[1] == 1:\n    raise ValueError('too short')\nreturn self.first(x)")
     assert_sound(outcome)

@@ -30,6 +30,7 @@ def get_init_inputs():
 PROGRAMS = {
     "middle_axis": ("x.softmax(1)", (3, 20, 37)),
     "middle_minimum": ("x.amin(1)", (3, 20, 37)),
+    "deviation": ("x.std(-1)", (9, 40)),
     "whole_tensor": ("x / x.square().sum().sqrt()", (12, 50)),
     "weight_by_channel": ("torch.relu(x * self.row)", (5, 6, 33)),
     "conditions": ("torch.where((x > 0) & ~(x > 1), x.tanh(), F.elu(-x)) + F.softplus(x)", (9, 40)),
