@@ -135,7 +135,8 @@ def _long_case(
         tables = [module.num_embeddings for module in eager.modules() if isinstance(module, nn.Embedding)]
         length = min([length, *(size - 2 for size in tables if size >= tuned)])
     while length > tuned:
-        case = _resized(usual, "long", *((length, None) if by_rows else (1, length)), device, seed)
+        batch, seq = (length, None) if by_rows else (1, length)
+        case = _resized(usual, "long", batch, seq, device, seed)
         if not any(length <= size for shape in _shapes(case.call) for size in shape):
             return None
         if positions or _runs(case, eager):

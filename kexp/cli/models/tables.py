@@ -8,8 +8,8 @@ from rich.table import Table
 from kexp.cli.console import duration, ratio, terminal
 from kexp.models.extraction import Extracted
 from kexp.models.scenario import Scenario
-from kexp.models.variants import Choice
 from kexp.models.supplied import Ranking
+from kexp.models.variants import Choice
 from kexp.records import Hotspot, Measured, Note, Proposed, Record, Shape, ShapeResult, Trial
 
 MOST_REFUSALS = 5

@@ -127,7 +127,9 @@ def lerp(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
 def erfc(x: torch.Tensor) -> torch.Tensor:
     """Keeps its digits far into the tail, where `normal_cdf` gives zero."""
     t = 2 / (2 + x.abs())
-    fitted = functools.reduce(lambda sum_, term: sum_ * (t - 0.5) + term, ERFC_FIT[1:], ERFC_FIT[0])
+    fitted = ERFC_FIT[0] * (t - 0.5) + ERFC_FIT[1]
+    for term in ERFC_FIT[2:]:
+        fitted = fitted * (t - 0.5) + term
     tail = t * (fitted - x * x).exp()
     return apply("where", x < 0, 2 - tail, tail)
 
