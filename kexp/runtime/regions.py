@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from kexp.runtime import format1, native, packed
+from kexp.runtime import format1, native, packed, prefetch
 from kexp.runtime.flat import MAX_KEPT_BYTES, Scratch, served
 from kexp.runtime.graphs import Graphed
 from kexp.runtime.products import OUT_OF_MEMORY, Binder, Unbindable
@@ -88,8 +88,11 @@ class _State:
     snapshot: Snapshot
     weights: WeightGuard
     ready: dict[Variant, Callable[..., Any] | str] = field(default_factory=dict)  # or why it cannot be
+    prefetch: Callable[[], Any] | None = None
 
     def changed(self) -> bool:
+        if self.prefetch:
+            self.prefetch()
         return self.snapshot.changed() or self.weights.changed()
 
 
@@ -123,7 +126,7 @@ class Region:
         shared, state = self.shared, self.state
         if state is None or state.changed():
             state = self._renew(state)
-        if problem := state.snapshot.problem or state.weights.problem:
+        if problem := state.snapshot.problem() or state.weights.problem:
             return self._fall_back(problem)
         if torch.is_grad_enabled() and any(map(_requires_grad, state.snapshot.tensors)):
             return self._fall_back("gradients")
@@ -197,6 +200,8 @@ class Region:
             if all(copy.cached for copy in binder.copies):
                 break
         state.weights.watch(binder.copies)
+        if library := self.shared.kernels.get(prefetch.FILE):
+            state.prefetch = prefetch.plan(library, [*state.snapshot.touched(), *state.weights.touched()])
         return bound
 
     def _bind(self, state: _State, binder: Binder, kind: str, spec: Any) -> Any:

@@ -55,11 +55,11 @@ class Guards:
 
 
 class Snapshot:
-    """`problem` says why the region's flat forwards cannot serve, and holds until `changed` is true."""
+    """`problem` says why the region's flat forwards cannot serve. It can be trusted until `changed` is true."""
 
     def __init__(self, module: nn.Module, guards: Guards) -> None:
         self._values = values = Values(module)
-        self._watch, self._queries = Watch(), list[Route]()
+        self._watch, self._queries, self._is_stale = Watch(), list[tuple[Route, Any, Any, str | None]](), False
         found = {route: values[route] for route in guards.expected}
         self._modules = list(dict.fromkeys([*module.modules(), *(x for x in found.values() if _is_module(x))]))
         self._hooks_made, self._hooks = RemovableHandle.next_id, hook_tables(self._modules[1:])
@@ -77,42 +77,34 @@ class Snapshot:
         for route, value in found.items():
             self._watch_value(value)
             if route in queried:
-                self._queries.append(route)
+                self._queries.append((route, values[route[:-1]], value, guards.failure(route, value)))
             else:
                 self._problem = self._problem or guards.failure(route, value)
         self._guards = guards
         self._watch.start()
         self.tensors = [x for x in found.values() if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
 
-    @property
     def problem(self) -> str | None:
         """A query's answer may differ from thread to thread, so each call asks for itself."""
-        if self._problem:
-            return self._problem
-        for route in self._queries:
-            value = self._ask(route)
-            if failure := self._guards.failure(route, value):
+        for route, owner, seen, failure in self._queries:
+            value = self._values.member(owner, route[-1])
+            if value is not seen:
+                failure = self._guards.failure(route, value)
+                if not (has_no_parts(value) and has_no_parts(seen)):  # the guards on its parts say nothing of this one
+                    self._is_stale = True
+                    return failure or f"{route_text(route)} has just changed"
+            if failure:
                 return failure
-            if not self._is_as_seen(route, value):
-                return f"{route_text(route)} has just changed"
-        return None
+        return self._problem
 
     def changed(self) -> bool:
         if (made := RemovableHandle.next_id) != self._hooks_made:  # the hook may have gone into a new table
             self._hooks, self._hooks_made = hook_tables(self._modules[1:]), made
-        return (
-            any(self._hooks) is not self._hooked
-            or self._watch.changed()
-            or not all(self._is_as_seen(route, self._ask(route)) for route in self._queries)
-        )
+        return self._is_stale or any(self._hooks) is not self._hooked or self._watch.changed()
 
-    def _ask(self, route: Route) -> Any:
-        return self._values.member(self._values[route[:-1]], route[-1])
-
-    def _is_as_seen(self, route: Route, value: Any) -> bool:
-        """Whether the guards on its parts, which were evaluated on the answer that was seen, hold for this one."""
-        seen = self._values[route]
-        return value is seen or (has_no_parts(value) and has_no_parts(seen))
+    def touched(self) -> list[Any]:
+        """The objects that `changed` reads."""
+        return [*self._hooks, *self._watch.touched()]
 
     def _watch_step(self, key: Key, owner: Any, value: Any) -> bool:
         """False for a query: a step whose value can change while no dict or attribute does."""

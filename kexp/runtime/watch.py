@@ -74,6 +74,9 @@ class Watch:
         except (LookupError, AttributeError, ValueError, RuntimeError):  # deleted, or resized by another thread
             return True
 
+    def touched(self) -> list[Any]:
+        return [*self._dicts, *self._versions, *self._attributes.values(), *self._instances.values(), *self._values]
+
     def _table(self, table: Any) -> _Table:
         if id(table) not in self._tables:
             self._tables[id(table)] = _Table(table)

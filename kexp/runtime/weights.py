@@ -49,6 +49,10 @@ class WeightGuard:
             return True
         return not all(map(_cached, copies)) or b"".join(lines) != sampled
 
+    def touched(self) -> list[Any]:
+        """The objects that `changed` reads."""
+        return [*self._tensors, *self._storages, *(self._stamps or ()), *self._watched[0], *self._watched[1]]
+
     def _read_stamps(self) -> list[int]:
         return [
             *map(torch.Tensor.data_ptr, self._tensors),

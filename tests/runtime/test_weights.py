@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from kexp.runtime import apply, load, packed
+from kexp.runtime import apply, load, packed, prefetch
 from tests.runtime.block import STORED, X, assert_like, make
 
 
@@ -127,7 +127,9 @@ def test_a_view_at_the_same_address_is_guarded_again(any_bundle, view):
     assert handle.calls[""] == 2
 
 
-def test_a_freed_storage_is_never_read(any_bundle):
+@pytest.mark.parametrize("prefetched_from", [0, prefetch.MIN_OBJECTS])
+def test_a_freed_storage_is_never_read(any_bundle, monkeypatch, prefetched_from):
+    monkeypatch.setattr(prefetch, "MIN_OBJECTS", prefetched_from)
     handle = apply(model := make(), any_bundle)
     model(X)
     model.key.weight.untyped_storage().resize_(0)

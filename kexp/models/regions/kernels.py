@@ -20,10 +20,12 @@ from kexp.families.program.tracer import dtype_name
 from kexp.models.regions.formulas import Formula, epilogue
 from kexp.models.regions.fusion import Product
 from kexp.records import Candidate
+from kexp.runtime import prefetch
 
 Spec = dict[str, Any]  # what the runtime needs to bind a kernel
 
 TILE_NAMES = {tile.name: tile for tile in TILES}
+PREFETCH = (HERE / "templates/prefetch.cpp").read_text()
 USUAL_ROWS = 128  # at which an untuned kernel's parameters are chosen
 
 
@@ -102,6 +104,7 @@ class Kernels:
         text = "".join(f"// {line}\n" for line in (formula.text.splitlines() if formula else ())) + text
         self._files[key] = file = f"kernels/{_identifier(stem)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.cpp"
         self.sources[file] = text
+        self.sources[prefetch.FILE] = PREFETCH
 
 
 def _identifier(text: str) -> str:

@@ -1,0 +1,45 @@
+"""Asks the CPU for all the memory that a region's guards are about to read.
+
+A forward streams its weights through the caches, so the next call's guards miss on every object, one after another.
+Prefetches wait for memory together. They are only hints, and an address that is wrong or stale does no harm.
+"""
+
+import array
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from kexp.runtime import native
+from kexp.runtime.facts import PLAIN_TENSORS
+from kexp.runtime.samples import LINE_BYTES
+
+FILE = "kernels/prefetch.cpp"
+MIN_OBJECTS = 500  # fewer belong to a layer or a small model, where the call costs about what it saves
+HEAD_BYTES = 56  # of a Python object: its type, a dict's version, a function's code
+TENSOR_BYTES = 208  # of torch's TensorImpl
+
+
+def plan(library: ctypes.CDLL, objects: list[Any]) -> Callable[[], Any] | None:
+    if len(objects) < MIN_OBJECTS:
+        return None
+    lines = array.array("Q", sorted(set(_lines(span for value in objects for span in _spans(value)))))
+    prefetch = native.function(library, "prefetch_lines")
+    return lambda: prefetch(*lines.buffer_info())
+
+
+def _spans(value: Any) -> Iterator[tuple[int, int]]:
+    """Addresses and sizes. In CPython, an object's id is its address."""
+    yield id(value), memoryview.__basicsize__ if type(value) is memoryview else HEAD_BYTES
+    if type(value) is memoryview:
+        yield ctypes.addressof(ctypes.c_char.from_buffer(value)), value.nbytes
+    elif type(value) in PLAIN_TENSORS:
+        yield value._cdata, TENSOR_BYTES
+    elif type(value) is torch.UntypedStorage:
+        yield value._cdata, HEAD_BYTES
+
+
+def _lines(spans: Iterable[tuple[int, int]]) -> Iterator[int]:
+    for start, nbytes in spans:
+        yield from range(start - start % LINE_BYTES, start + nbytes, LINE_BYTES)
