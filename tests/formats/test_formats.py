@@ -4,6 +4,7 @@ Never regenerate a sample to make a test pass. A new format gets a new folder.
 """
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,38 @@ def test_a_models_bundle_applies_without_its_binaries(folder):
         with runtime.apply(model, folder / "model") as handle:
             torch.testing.assert_close(model(x), wanted)
     assert (handle.calls, handle.fallbacks) == ({"": 1}, {})
+
+
+def test_a_released_decoder_runs_its_rope_and_fills_its_cache():
+    model = import_entry(BUNDLES[0], "decoder.py:Model")().eval()
+    play, x = sys.modules[type(model).__module__].play, torch.randn(3, 9, 64)
+    with torch.no_grad():
+        wanted = play(model, x)
+        with runtime.apply(model, BUNDLES[0] / "decoder") as handle:
+            torch.testing.assert_close(play(model, x), wanted)
+    assert (handle.calls, handle.fallbacks) == ({"": 3}, {})
+    assert any(label.startswith("rope") for label in handle.kernel_calls)
+
+
+INTERPRETED = """
+import pathlib, sys, torch
+from kexp import runtime
+from kexp.runtime.kernel import import_entry
+from triton.runtime.interpreter import InterpretedFunction
+
+folder, launches, run = pathlib.Path(sys.argv[1]), [], InterpretedFunction.run
+InterpretedFunction.run = lambda *args, **kwargs: launches.append(run(*args, **kwargs))
+torch.set_grad_enabled(False)
+model, x = import_entry(folder, "model.py:Model")().eval(), torch.randn(2, 5, 64)
+normed, wanted = model.norm(x), model(x)
+torch.testing.assert_close(runtime.load(folder / "triton_layernorm")(x, *model.norm.parameters(), 1e-5), normed)
+handle = runtime.apply(model, folder / "triton_model")
+torch.testing.assert_close(model(x), wanted)
+print(len(launches), handle.calls)
+"""
+
+
+def test_released_triton_kernels_run_alone_and_in_a_model(python, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert python("-c", INTERPRETED, BUNDLES[0]).communicate()[0] == "2 {'': 1}\n"
