@@ -4,6 +4,7 @@ import enum
 import inspect
 import numbers
 import re
+import sys
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -18,6 +19,7 @@ CONSTANTS = (
     *LITERALS,
     *(bytes, complex, range, type(...), type(NotImplemented), torch.layout, torch.memory_format, torch.finfo),
     *(torch.iinfo, torch._ops.OpOverload, torch._ops.OpOverloadPacket, re.Pattern),
+    *(type(sys.version_info), type(torch.__version__)),
 )
 # Python calls these without reading an attribute, so a class is guarded against gaining one.
 SPECIAL_METHODS = frozenset(
@@ -76,9 +78,9 @@ def is_builtin(value: Any) -> bool:
     cls = type(value)
     if cls.__module__.partition(".")[0] == "numpy":
         return callable(value) and hasattr(value, "__name__")
-    is_routine = inspect.isbuiltin(value) or hasattr(value, "__objclass__")
-    is_python = cls in (FunctionType, MethodType, MemberDescriptorType, type)
-    return cls.__module__ == "builtins" and is_routine and not is_python
+    if cls.__module__ != "builtins" or cls in (FunctionType, MethodType, MemberDescriptorType, ModuleType, type):
+        return False
+    return inspect.isbuiltin(value) or hasattr(value, "__objclass__")
 
 
 def _library(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Reads regions.json, which says which flat forwards serve which module of a model, and under which guards."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,18 @@ def with_modules(route: Any, rename: Callable[[str], str]) -> Any:
     return tuple(with_modules(part, rename) for part in route)
 
 
+def bound_with_modules(bound: Sequence[Any], rename: Callable[[str], str]) -> list[tuple[str, Any]]:
+    """The same, for what a flat forward is bound to."""
+    renamed = []
+    for kind, spec in bound:
+        if kind == "class":
+            spec = rename(spec[0]), spec[1]
+        elif kind == "value":
+            spec = with_modules(frozen(spec), rename)
+        renamed.append((kind, spec))
+    return renamed
+
+
 class Plan:
     def __init__(self, folder: Path, model: nn.Module) -> None:
         stored = json.loads((folder / REGIONS).read_text(encoding="utf-8"))
@@ -47,8 +59,7 @@ class Plan:
             return absolute(type(model).__module__, module)
 
         for variant in self.variants:
-            bound = variant["bound"]
-            variant["bound"] = [(kind, (rename(spec[0]), spec[1]) if kind == "class" else spec) for kind, spec in bound]
+            variant["bound"] = bound_with_modules(variant["bound"], rename)
         if self._format1:
             format1.mend(stored)
         self._guards = [(with_modules(frozen(route), rename), text) for route, text in stored.get("guards", ())]

@@ -105,6 +105,7 @@ class Region:
     guards: Guards
     shared: Shared
     state: _State | None = None
+    failed: Route | None = None  # the guard that failed last
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         shared = self.shared
@@ -179,9 +180,19 @@ class Region:
                     if region.state is not None and region.state.changed():
                         region.state = None
             if self.state is None:
-                snapshot = Snapshot(self.module, self.guards)
+                snapshot = self._snapshot()
                 self.state = _State(snapshot, WeightGuard(snapshot.tensors))
             return self.state
+
+    def _snapshot(self) -> Snapshot:
+        """While one guard goes on failing, as on a counter, the others are neither evaluated nor watched."""
+        if self.failed is not None:
+            snapshot = Snapshot(self.module, self.guards.only(self.failed))
+            if snapshot.failed is not None and snapshot.is_static:
+                return snapshot
+        snapshot = Snapshot(self.module, self.guards)
+        self.failed = snapshot.failed
+        return snapshot
 
     def _prepare(self, state: _State, variant: Variant) -> Callable[..., Any] | str:
         with self.shared.lock:

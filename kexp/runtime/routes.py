@@ -5,6 +5,8 @@ A key is an attribute's name, an index, a dict's key, or a tuple for one of the 
 `("type",), ("definitions", "forward"), 0, ("global", "helpers"), "f"`.
 """
 
+import functools
+import gc
 import hashlib
 import importlib
 import itertools
@@ -48,21 +50,24 @@ class Values(dict[Route, Any]):
     def member(self, owner: Any, key: Key) -> Any:
         try:
             if not isinstance(key, tuple):
-                return owner[key] if isinstance(owner, CONTAINERS) else getattr(owner, str(key), ABSENT)  # type: ignore[index]
+                return owner[key] if isinstance(owner, CONTAINERS) else _attribute(owner, str(key))  # type: ignore[index]
+            if key[0] == "item":
+                return _item(owner, self.argument(key[1]))
             if key[0] == "is":
                 return owner is self[key[1]]
             if key[0] == "call":
-                return owner(*map(self._argument, key[1]), **{name: self._argument(arg) for name, arg in key[2]})
+                return owner(*map(self.argument, key[1]), **{name: self.argument(arg) for name, arg in key[2]})
             return STEPS[key[0]](owner, *key[1:])
         except Exception as error:  # a property, a query or an import is anybody's code
             return Raised(type(error).__name__)
 
-    def _argument(self, stored: Any) -> Any:
+    def argument(self, stored: Any) -> Any:
+        """A call's argument or a dict's key, from its form in a route."""
         if not isinstance(stored, tuple):
             return stored
         kind, detail = stored
         if kind == "tuple":
-            return tuple(map(self._argument, detail))
+            return tuple(map(self.argument, detail))
         return self[detail] if kind == "route" else torch.device(detail) if kind == "device" else getattr(torch, detail)
 
 
@@ -90,6 +95,8 @@ def route_text(route: Iterable[Any]) -> str:
                 text = f"the environment variable {name}"
             case ("definitions" | "own" | "attribute" | "cell", name):
                 text += f".{name}"
+            case ("item", ("route", other)):
+                text += f"[{route_text(other)}]"
             case ("item" | "value", item):
                 text += f"[{item!r}]"
             case ("type",):
@@ -121,6 +128,12 @@ def _own(owner: Any, name: str) -> Any:
     return next((table[name] for table in own_tables(owner) if name in table), ABSENT)
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    """A guard must not fill a cached property, whose value depends on when that happens."""
+    is_lazy = isinstance(getattr(type(owner), name, None), functools.cached_property)
+    return _own(owner, name) if is_lazy else getattr(owner, name, ABSENT)
+
+
 def _names(owner: Any) -> tuple[str, ...]:
     machinery = MODULE_MACHINERY if isinstance(owner, nn.Module) else ()
     return tuple(sorted(name for name in own_tables(owner)[0] if name not in machinery))
@@ -150,14 +163,15 @@ def _environ(_: Any, name: str) -> Any:
     return ABSENT if value is None else "a text with the hash " + hashlib.sha256(os.fsencode(value)).hexdigest()[:12]
 
 
-# Beside these, ("is", route) compares with another value, and ("call", arguments, keywords) repeats a call.
+# Beside these, ("is", route) compares with another value, ("call", arguments, keywords) repeats a call, and
+# ("item", key) is the one entry that was read of a dict.
 STEPS: dict[str, Callable[..., Any]] = {
     "type": type,
     "definitions": lambda cls, name: tuple(vars(base)[name] for base in cls.__mro__ if name in vars(base)),
     "own": _own,  # an attribute of the object itself, which would hide its class's
     "names": _names,  # of all such attributes
-    "attribute": lambda container, name: getattr(container, name, ABSENT),
-    "item": _item,  # a dict's, where no other was read
+    "attribute": _attribute,  # of a container, whose plain keys are its items
+    "proxied": lambda proxy: gc.get_referents(proxy)[0],  # the dict behind a MappingProxyType
     "value": lambda table, place: list(table.values())[place],  # where the key is no string or integer
     "global": _global,
     "cell": lambda function, name: cell(function, name).cell_contents,

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -40,12 +40,18 @@ class Guards:
 
     def failure(self, route: Route, value: Any) -> str | None:
         expected = self.expected[route]
-        now = self.words(route, value, expected)
+        try:
+            now = self.words(route, value, expected)
+        except Exception as error:  # a `repr` or a `__getattr__` is anybody's code
+            now = describe(Raised(type(error).__name__))
         if now == expected:
             return None
         if route and is_definitions(route[-1]):
             return f"{route_text(route)} has been added to a class, or removed from one"
         return f"{route_text(route)} is {now}, and the bundle was made for {expected}"
+
+    def only(self, route: Route) -> "Guards":
+        return Guards({route: self.expected[route]}, self.words)
 
     def first_failure(self, module: nn.Module) -> str | None:
         """Leaves out the queries, whose answers may be others when the module is called."""
@@ -73,13 +79,15 @@ class Snapshot:
         queried = {
             route for route in values if route and not self._watch_step(route[-1], values[route[:-1]], values[route])
         }
+        self.failed: Route | None = None  # the guard that is the problem
         self._problem = obstacle(module, self._modules[1:])
         for route, value in found.items():
             self._watch_value(value)
             if route in queried:
                 self._queries.append((route, values[route[:-1]], value, guards.failure(route, value)))
-            else:
-                self._problem = self._problem or guards.failure(route, value)
+            elif not self._problem and (failure := guards.failure(route, value)):
+                self._problem, self.failed = failure, route
+        self.is_static = not queried
         self._guards = guards
         self._watch.start()
         self.tensors = [x for x in found.values() if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
@@ -124,7 +132,7 @@ class Snapshot:
                 for table in own_tables(owner)[:1]:
                     watch.container(table)
             case ("item", item) if type(owner) is dict:
-                watch.entry(owner, item)
+                watch.entry(owner, self._values.argument(item))
             case ("global", name) if isinstance(owner, FunctionType):
                 watch.entry(owner.__globals__, name)
             case ("cell", name) if isinstance(owner, FunctionType) and name in owner.__code__.co_freevars:
@@ -151,6 +159,8 @@ class Snapshot:
         if isinstance(cls.__getattribute__, FunctionType):  # it may keep the value under any name
             for table in tables[:1]:
                 self._watch.container(table)
+        if tables and not isinstance(owner, nn.Module | ModuleType):  # configurations are loaded by replacing it
+            self._watch.attribute(owner, "__dict__")
         holder = next((table for table in tables if name in table), None)
         if holder is None or holder is not tables[0] or not cls.__flags__ & IMMUTABLE_TYPE:
             self._watch_class(cls, name)
@@ -159,6 +169,9 @@ class Snapshot:
         if holder is not None and holder[name] is value:
             return True
         defined = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+        if type(defined) is MemberDescriptorType and value is not ABSENT and not cls.__flags__ & IMMUTABLE_TYPE:
+            self._watch.attribute(owner, name)
+            return True
         return (
             defined is value
             or bool(cls.__flags__ & IMMUTABLE_TYPE and defined is not ABSENT)

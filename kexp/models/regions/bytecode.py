@@ -7,6 +7,7 @@ chains such as `helpers.Config.scale`, and is unknown after anything else. The l
 import contextlib
 import os
 import sys
+import typing
 from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType
 from typing import Any
@@ -19,6 +20,7 @@ from kexp.models.regions.namespaces import is_code
 from kexp.models.regions.sizes import Size
 from kexp.models.regions.watching import UNKNOWN, Watcher
 from kexp.runtime.code import generated_by, is_library
+from kexp.runtime.facts import PLAIN_TENSORS
 from kexp.runtime.routes import ABSENT, STEPS, Raised, Route, Values, own_tables, route_text
 
 INTERCEPTED = object()  # the watcher has the value once the instruction has run
@@ -86,7 +88,8 @@ class _Frame:
 
     def __init__(self, watcher: Watcher, scope: list[FunctionType]) -> None:
         self.watcher, self.namespaces, self.scope = watcher, watcher.namespaces, scope
-        self.top = self.below = self.imported = UNKNOWN
+        self.top = self.below = self.imported = self.returned = UNKNOWN
+        self.tops: dict[int, Any] = {}  # by offset: what was on top when that instruction last began
         self.previous: Instruction | None = None
         self.replaced: tuple[dict[str, Any], str, Any] | None = None
 
@@ -96,12 +99,14 @@ class _Frame:
             table.pop(name) if value is ABSENT else table.update({name: value})
         if self.top is INTERCEPTED:
             self.top, self.watcher.reading = self.watcher.latest, None
+        if self.returned is not UNKNOWN:
+            self.top, self.returned = self.returned, UNKNOWN
         if event == "exception" and issubclass(detail[0], ACCIDENTS):
             self.watcher.accident = self.watcher.accident or detail[0].__name__
         if event != "opcode":
             self.top = self.below = UNKNOWN
         elif (instruction := instructions(frame.f_code)[frame.f_lasti]) is not self.previous:
-            self.previous = instruction
+            self.previous, self.tops[frame.f_lasti] = instruction, self.top
             if handler := getattr(self, instruction.name.lower(), None):
                 with self.watcher.unseen():
                     self.top = handler(frame, instruction)
@@ -186,13 +191,16 @@ class _Frame:
     def is_op(self, frame: FrameType, instruction: Instruction) -> Any:
         """Identity is not among a value's guards unless the code asks for it."""
         watcher = self.watcher
-        pair: tuple[Any, Any] = self.below, self.top
+        pair: tuple[Any, Any] = self.tops.get(instruction.argument, self.below), self.top
         if all(isinstance(one, torch.Tensor) for one in pair):
             watcher.recording.compares_identity(*pair)
         elif all(one is UNKNOWN or isinstance(one, torch.Tensor) for one in pair):
             raise Untraceable("asks whether two values are one object, in a way that cannot be guarded")
         elif all(map(watcher.knows, pair)):
             watcher.distinct(*pair)
+        elif any(one is UNKNOWN for one in pair):
+            for one in filter(watcher.knows, pair):
+                watcher.distinct_from_alike(one)
         self.below = UNKNOWN
         return NO_TENSOR
 
@@ -224,7 +232,7 @@ class _Frame:
         if name in vars(tensor) or name == "__dict__":
             raise Untraceable(f"reads the attribute {name} of a tensor")
         if not self.namespaces.definitions(torch.Tensor, name):
-            self.watcher.recording.check_no_attribute(tensor, name)
+            self.watcher.recording.check_object(tensor, "not hasattr({}, {})", name)
         return NO_TENSOR if name in ("dtype", "device", "layout", "shape") else UNKNOWN
 
     def _store(self, owner: Any, name: str) -> None:
@@ -237,7 +245,7 @@ class _Frame:
 
     def _bypass(self, frame: FrameType) -> None:
         """`object.__getattribute__` reads unseen. In a `__getattribute__`, the watcher sees what comes of it."""
-        if frame.f_code.co_name != "__getattribute__":
+        if frame.f_code.co_name not in ("__getattribute__", "__setattr__"):
             raise Untraceable("calls __getattribute__ itself")
         for name in frame.f_code.co_consts:
             if isinstance(name, str) and name.isidentifier():
@@ -254,9 +262,11 @@ class _Frame:
         table[name] = spy
 
     def _builtin_spy(self, function: Any, instruction: Instruction) -> Callable[..., Any] | None:
-        """For the functions that read or write attributes, for `id`, and for `type`, to which a size must be an int."""
+        """For the functions that read or write attributes, and those that ask for an object's identity or class."""
         if function is type and instruction.is_called:
-            return lambda *args: int if type(args[0]) is Size else type(*args)
+            return self._type
+        if function is isinstance and instruction.is_called:
+            return self._isinstance
         if function is id:
             return self._id
         if not any(function is one for one in (getattr, hasattr, vars, setattr, delattr)):
@@ -276,6 +286,19 @@ class _Frame:
             return function(*args)
 
         return spy
+
+    def _type(self, *args: Any) -> type:
+        self.returned = cls = int if type(args[0]) is Size else type(*args)
+        return cls
+
+    def _isinstance(self, value: Any, classes: Any) -> bool:
+        """No other guard tells a parameter from a tensor."""
+        listed = classes if type(classes) is tuple else typing.get_args(classes) or (classes,)
+        if type(value) in PLAIN_TENSORS and torch.nn.Parameter in listed and torch.Tensor not in listed:
+            with self.watcher.unseen():
+                condition = "isinstance({}, torch.nn.Parameter) is {}"
+                self.watcher.recording.check_object(value, condition, type(value) is torch.nn.Parameter)
+        return isinstance(value, classes)
 
     def _id(self, value: Any) -> int:
         with self.watcher.unseen():

@@ -46,9 +46,9 @@ def tables_of(value: Any) -> list[Any] | None:
     if any(base.__flags__ & IMMUTABLE_TYPE and base not in SEEN_THROUGH for base in type(value).__mro__):
         return None
     is_plain = own_tables(value) or isinstance(value, CONTAINERS)
-    if (slots := Slots(value)).fields:
-        return None if is_plain else [slots]
-    return ([value] if isinstance(value, list | dict) else []) + own_tables(value) if is_plain else None
+    slots = [table] if (table := Slots(value)).fields else []
+    items = [value] if isinstance(value, list | dict) else []
+    return [*items, *own_tables(value), *slots] if is_plain or slots else None
 
 
 def changes(table: Any, copy: Any) -> list[Any]:

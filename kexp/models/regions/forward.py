@@ -14,7 +14,7 @@ from kexp.models.regions.layouts import Dims, Layout, dense_strides, is_dense, v
 from kexp.models.regions.listing import MISS, Line, Listing
 from kexp.models.regions.sizes import equal, plain, same_shape
 from kexp.models.regions.spelling import call_text, dim_text, value_text
-from kexp.runtime.routes import Route
+from kexp.runtime.routes import Route, route_text
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def write_forward(
 
 
 def _route_name(route: Route) -> str:
+    if any(isinstance(key, tuple) for key in route):
+        return route_text(route)
     return "_".join(map(str, ("self", *route, *([] if route else ["module"]))))
 
 

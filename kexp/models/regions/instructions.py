@@ -38,6 +38,8 @@ def _instruction(real: list[dis.Instruction], place: int) -> Instruction:
         if name.startswith("STORE"):
             names = None, (None if names[0] == names[1] else names[1])  # None is a value that is not known
         return Instruction("LOAD_FAST", names)
+    if name == "IS_OP":
+        return Instruction(name, _operand_start(real[:place]))
     if name == "IMPORT_NAME":
         return Instruction(name, (each.argval, real[place - 2].argval, real[place - 1].argval))
     is_called = name == "LOAD_GLOBAL" and bool((each.arg or 0) & 1)
@@ -60,6 +62,19 @@ def _lookup(following: list[dis.Instruction]) -> str | None:
         if is_subscript and above == 1:
             return "__getitem__"
         if (above := above + _effect(each)) <= 0:
+            return None
+    return None
+
+
+def _operand_start(preceding: list[dis.Instruction]) -> int | None:
+    """The offset at which the value on top of the stack began to be computed, unless a jump lies between."""
+    pushed = 0
+    for each in reversed(preceding):
+        if each.opcode in dis.hasjrel or each.opname in ("COPY", "SWAP") or "_FAST_" in each.opname:
+            return None
+        if (pushed := pushed + _effect(each)) >= 1:
+            return each.offset if pushed == 1 else None
+        if each.is_jump_target:
             return None
     return None
 

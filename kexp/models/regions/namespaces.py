@@ -5,14 +5,17 @@ must have been reached by a route, or else a later call might run another in its
 """
 
 import contextvars
+import dataclasses
 import enum
 import functools
 import os
+import sys
 import threading
 from collections import defaultdict
 from types import CodeType, DynamicClassAttribute, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 import torch.nn.functional as F
 
@@ -36,6 +39,7 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
+    dataclasses.Field: ("name",),
 }
 # These differ between processes, or the description of their owner holds them.
 UNGUARDED = {"__module__", "__doc__", "__name__", "__qualname__", "__class__", "__file__", "__mro__", "__bases__"}
@@ -69,12 +73,10 @@ class Namespaces:
     def add(self, value: Any, route: Route) -> None:
         """Called once for each value that `is_code`."""
         watcher, cls = self.watcher, type(value)
-        is_foreign = is_builtin(value) or (isinstance(value, type) and value.__flags__ & IMMUTABLE_TYPE)
-        if is_foreign or (isinstance(value, type | FunctionType) and is_library(module_name(value))):
-            if not purity.is_pure(value):
-                raise Untraceable(f"uses {route_text(route)}, which may have effects or answer differently each time")
-            if purity.is_query(value):
-                watcher.queries.add(id(value))
+        if purity.is_query(value):
+            watcher.queries.add(id(value))
+        if value is torch.set_grad_enabled:  # outside a `with`, its effect outlasts the call
+            watcher.guarded[("module", "torch"), "is_grad_enabled", ("call", (), ())] = None
         for name in WRAPPERS.get(cls, ()):
             watcher.state(getattr(value, name), (*route, name))
         if cls is FunctionType:
@@ -113,12 +115,12 @@ class Namespaces:
                 self.watcher.state(module, (("module", module.__name__),))
                 self.attribute(module, name)
 
-    def attribute(self, owner: Any, name: str, certain: bool = True) -> Any:
+    def attribute(self, owner: Any, name: str) -> Any:
         """Guards a read from a value that `add` was given. Returns what was read, or ABSENT where code computes it."""
         route = self.watcher.route(owner)
         if name in UNGUARDED:
             return ABSENT
-        if name == "__dict__" and certain:
+        if name == "__dict__":
             raise Untraceable(f"reads all of {route_text(route)} at once")
         if isinstance(owner, type):
             found = self.definitions(owner, name)
@@ -147,8 +149,15 @@ class Namespaces:
         while (place := self._tried[name]) < len(self._owners):
             self._tried[name] += 1
             owner = self._owners[place]
-            if name != "__dict__" and _has(owner, name):
-                self.watcher.unspied(self.attribute(owner, name, certain=False))
+            if name != "__dict__" and _has(owner, name) and not self._is_namesake(owner, name):
+                self.watcher.unspied(self.attribute(owner, name))
+
+    def _is_namesake(self, owner: Any, name: str) -> bool:
+        """Whether the read is surely not of this owner, as `blocks[0].load` is not `torch.load`."""
+        if isinstance(owner, type):
+            is_layer = issubclass(owner, torch.nn.Module) and is_library(owner.__module__)
+            return is_layer and any(map(purity.is_impure, self.watcher.defined(owner, name)))
+        return any(owner is module for module in (torch, numpy, os, sys)) and purity.is_impure(vars(owner)[name])
 
     def definitions(self, cls: type, name: str) -> tuple[Any, ...]:
         """Guards what each of the class's bases has under the name, since `super()` may reach any of them."""

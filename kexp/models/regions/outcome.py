@@ -1,5 +1,6 @@
 """What a traced call leaves behind, as steps: the objects that it returns, and its changes to its arguments."""
 
+import enum
 from collections import OrderedDict
 from typing import Any
 
@@ -39,6 +40,10 @@ class _Builder:
             if any(isinstance(key, tuple) and key[0] in ("class", "call") for key in source):
                 raise Untraceable(f"returns {route_text(source)}")
             return self.recording.add(Step("bound", detail=("value", source)))
+        if isinstance(value, enum.Enum):
+            if value.name not in type(value).__members__:
+                raise Untraceable(f"returns {value!r}, which has no name")
+            return self.recording.add(Step("python", "{}[{}]", (self.encode(type(value)), value.name)))
         if isinstance(value, type):
             return self.watcher.arguments.class_step(value)
         if id(value) not in self._built:

@@ -11,7 +11,7 @@ from kexp.models.regions.tracing import Trace
 from kexp.runtime.bundle import FORMAT
 from kexp.runtime.code import INTERPRETER
 from kexp.runtime.facts import describe
-from kexp.runtime.plan import relative, with_modules
+from kexp.runtime.plan import bound_with_modules, relative, with_modules
 from kexp.runtime.routes import Route, follow
 
 TORCH_MODULES = {"F": "torch.nn.functional", "torch": "torch"}  # by their names in a flat forward
@@ -41,7 +41,7 @@ class Plan:
             "kernel_calls": forward.kernel_calls,
             **({"cuda_graph": True} if graphed else {}),
             **({} if trace.positional is None else {"positional": trace.positional}),
-            "bound": [(kind, (rename(spec[0]), spec[1]) if kind == "class" else spec) for kind, spec in forward.bound],
+            "bound": bound_with_modules(forward.bound, rename),
         }
         number = self._variants.setdefault(json.dumps(variant), len(self._variants))
         numbers = self._regions.setdefault(path, {"parameters": parameters, "variants": []})["variants"]

@@ -1,10 +1,13 @@
 """Which functions and classes of the libraries, whose code is not followed, a flat forward can do without calling."""
 
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from kexp.runtime.code import is_library, module_name
+from kexp.runtime.facts import is_builtin
+from kexp.runtime.snapshot import IMMUTABLE_TYPE
 
 # Their results follow from their arguments. The rest of the standard library is clocks, files, logs and random numbers.
 PURE_MODULES = {
@@ -15,6 +18,7 @@ PURE_MODULES = {
 IMPURE_MODULES = ("numpy.random", "torch.random", "torch.serialization", "torch.distributed", "torch.profiler")
 IMPURE_NAMES = {
     "builtins": {"print", "input", "open", "eval", "exec", "globals", "breakpoint", "__import__", "hash", "dir"},
+    "operator": {"attrgetter", "methodcaller"},  # their reads of a class or a module would go unseen
     "inspect": {"currentframe", "stack"},
     "numpy": {"load", "loadtxt", "fromfile", "genfromtxt", "save", "savez", "savetxt", "seterr"},
     "torch": {
@@ -34,8 +38,17 @@ def package(value: Any) -> str:
     return module_name(value).partition(".")[0].lstrip("_")
 
 
-def is_pure(value: Any) -> bool:
-    """For a function or a class of a library, or of an extension module."""
+def is_unfollowed(value: Any) -> bool:
+    """A function or a class of a library, or of an extension module."""
+    is_native = is_builtin(value) or (isinstance(value, type) and value.__flags__ & IMMUTABLE_TYPE)
+    return bool(is_native) or (isinstance(value, type | FunctionType) and is_library(module_name(value)))
+
+
+def is_impure(value: Any) -> bool:
+    return is_unfollowed(value) and not _is_pure(value)
+
+
+def _is_pure(value: Any) -> bool:
     name, module = getattr(value, "__name__", ""), module_name(value)
     if module == "os" and name == "getenv":  # the variable that it reads is guarded
         return True
@@ -49,9 +62,9 @@ def is_pure(value: Any) -> bool:
 
 def is_query(value: Any) -> bool:
     """A function of torch that reports a setting, such as `is_grad_enabled`. Guards ask it again on each call."""
-    name = getattr(value, "__name__", None)
-    if not callable(value) or isinstance(value, type) or not isinstance(name, str) or package(value) != "torch":
+    if type(value) not in (FunctionType, BuiltinFunctionType, MethodType) or package(value) != "torch":
         return False
+    name = value.__name__
     is_method = hasattr(torch.Tensor, name) or hasattr(torch.nn.Module, name)
     return (name.lstrip("_").startswith(QUERY_PREFIXES) or name.endswith("_enabled")) and not (
         is_method or name in SETTLED_QUERIES or name.lstrip("_").startswith("set_")

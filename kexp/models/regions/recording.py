@@ -165,11 +165,11 @@ class Recording:
         elif first is second or (first.kind in GIVEN and second.kind in GIVEN):
             raise Untraceable("asks whether two tensors are one object, which they may be")
 
-    def check_no_attribute(self, tensor: torch.Tensor, name: str) -> None:
-        """Only the caller's tensors can have Python attributes that the traced code did not set."""
+    def check_object(self, tensor: torch.Tensor, condition: str, *args: Any) -> None:
+        """Only the caller's tensors can be parameters, or have Python attributes that the traced code did not set."""
         self.step(tensor)
         if (identity := self._tensors[id(tensor)].identity).kind in GIVEN:
-            self.add(Step("check", "not hasattr({}, {})", (identity, name), detail=OF_OBJECT))
+            self.add(Step("check", condition, (identity, *args), detail=OF_OBJECT))
 
     def is_computed(self, step: Step) -> bool:
         """Whether its values depend on floating-point weights or arguments, as those of masks and token ids do not."""

@@ -1,28 +1,28 @@
 """Stand-ins that the traced code gets for a moment, to show which key it looks up or which question it asks."""
 
 import functools
+import logging
 from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kexp.models.regions.graph import Untraceable
+from kexp.models.regions.graph import Step, Untraceable
 from kexp.models.regions.namespaces import CACHED_FUNCTION
 from kexp.models.regions.sizes import Size
-from kexp.runtime.code import is_library, module_name
+from kexp.runtime.code import LITERALS, is_library, module_name
 from kexp.runtime.routes import ABSENT, Route, route_text
 
 if TYPE_CHECKING:
     from kexp.models.regions.watching import Watcher
 
-LOOKUPS = ("get", "__getitem__", "__contains__")
+LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 
 def is_query(watcher: "Watcher", value: Any) -> bool:
     """A function whose answer depends on what cannot be watched: a setting of torch, or a cache."""
-    function = value.__func__ if type(value) is MethodType else value
-    return type(function) is CACHED_FUNCTION or id(function) in watcher.queries
+    return _is_cached(value) or id(value.__func__ if type(value) is MethodType else value) in watcher.queries
 
 
 def query(watcher: "Watcher", function: Callable[..., Any], route: Route) -> Callable[..., Any]:
@@ -33,12 +33,44 @@ def query(watcher: "Watcher", function: Callable[..., Any], route: Route) -> Cal
             args, kwargs = _fixed(args), {name: _fixed(value) for name, value in kwargs.items()}
             stored = functools.partial(_stored, watcher, route)
             step = ("call", tuple(map(stored, args)), tuple((name, stored(value)) for name, value in kwargs.items()))
-            watcher.guarded[*route, step] = None  # also if it raises
             result = function(*args, **kwargs)
-            watcher.answer(result, (*route, step), again=function(*args, **kwargs))
+            if _is_cached(function) and _can_call_again(watcher, [*args, *kwargs.values()], result):
+                bound = watcher.recording.add(Step("bound", detail=("value", route)))
+                watcher.recording.check("exactly({}(*{}, **{}), {})", bound, args, kwargs, result)
+            else:
+                watcher.guarded[*route, step] = None
+                watcher.answer(result, (*route, step), again=function(*args, **kwargs))
             return result
 
     return ask
+
+
+def _is_cached(function: Any) -> bool:
+    return type(function.__func__ if type(function) is MethodType else function) is CACHED_FUNCTION
+
+
+def _can_call_again(watcher: "Watcher", arguments: list[Any], result: Any) -> bool:
+    """Whether the flat forward can make the call, so that one such as `warn_once` runs only on its own branch.
+
+    A CUDA graph would not repeat it, so there it must have no answer to check.
+    """
+    on_cpu = all(device.type == "cpu" for device in watcher.recording.devices)
+    return all(type(value) in LITERALS for value in (*arguments, result)) and (on_cpu or result is None)
+
+
+def logger_method(watcher: "Watcher", logger: Any, route: Route, name: str) -> Callable[..., Any] | None:
+    """A message at a level that is switched off is no effect, as long as that level stays off."""
+    if not isinstance(logger, logging.Logger) or (name not in LOG_LEVELS and name != "isEnabledFor"):
+        return None
+    is_enabled = query(watcher, logger.isEnabledFor, (*route, ("attribute", "isEnabledFor")))
+    watcher.guarded[*route, ("own", name)] = None
+
+    def log(*_: Any, **__: Any) -> None:
+        if is_enabled(LOG_LEVELS[name]):
+            with watcher.unseen():
+                raise Untraceable(f"logs through {route_text(route)}")
+
+    return is_enabled if name == "isEnabledFor" else log
 
 
 class Lookup:
@@ -71,10 +103,12 @@ def lookup(watcher: "Watcher", table: Any, route: Route, method: str) -> Any:
 
         def read(key: Any) -> None:
             with watcher.unseen():
-                if type(key := _fixed(key)) in (str, int):
-                    watcher.state(table.get(key, ABSENT), (*route, ("item", key)))
-                else:
+                try:
+                    stored = _stored(watcher, route, key := _fixed(key))
+                except Untraceable:
                     watcher.state(table, route)
+                else:
+                    watcher.held(table.get(key, ABSENT), (*route, ("item", stored)))
 
         return Lookup(table, read)
     if isinstance(table, dict) and method == "get" and not is_library(module_name(type(table).get)):

@@ -115,6 +115,8 @@ def _undone(watcher: Watcher) -> Iterator[None]:
     gc.disable()  # a finaliser would look like code that the forward runs
     try:
         yield
+        if torch.is_grad_enabled():
+            raise Untraceable("leaves gradients switched on")
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Untraceable("draws random numbers")
         if dict(contextvars.copy_context()).keys() != dict(watcher.namespaces.context).keys() or any(

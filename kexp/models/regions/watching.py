@@ -7,13 +7,13 @@ intercepted by a patch of their class. Writes are collected and then undone, so 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MappingProxyType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-from kexp.models.regions import spies
+from kexp.models.regions import purity, spies
 from kexp.models.regions.arguments import Arguments
 from kexp.models.regions.contents import Slots, changes, tables_of
 from kexp.models.regions.graph import Step, Untraceable
@@ -68,6 +68,9 @@ class Watcher:
         except Untraceable as refusal:
             self.refusal = refusal
             raise
+        except Exception as error:  # the traced code must not take it for one of its own
+            self.refusal = Untraceable(f"raised {type(error).__name__} when traced: {error}".splitlines()[0])
+            raise
         finally:
             self.busy = busy
 
@@ -106,6 +109,8 @@ class Watcher:
             return self._tensor(value, route)
         if value is ABSENT or type(value) is Raised or is_constant(value):
             return value
+        if purity.is_impure(value) and route[-1] != ("type",):  # an instance's methods are judged as they are read
+            raise Untraceable(f"uses {route_text(route)}, which may have effects or answer differently each time")
         if self.knows(value):
             self.guarded[*route, ("is", self.route(value))] = None
             return value
@@ -114,6 +119,8 @@ class Watcher:
         self._routes[id(value)] = value, route
         if is_code(value):
             self.namespaces.add(value, route)
+        elif type(value) is MappingProxyType:
+            self.state(STEPS["proxied"](value), (*route, ("proxied",)))
         elif type(value) in (set, frozenset):
             if not all(map(_is_told_by_description, value)):
                 raise Untraceable(f"reads {route_text(route)}, a set of objects")
@@ -126,6 +133,12 @@ class Watcher:
         """Where two routes lead to one object, that is guarded already."""
         if one is not other:
             self.guarded[*self.route(one), ("is", self.route(other))] = None
+
+    def distinct_from_alike(self, one: Any) -> None:
+        """For a comparison with a value that is not known."""
+        for other, _ in list(self._routes.values()):
+            if type(other) is type(one) and not is_code(one):
+                self.distinct(one, other)
 
     def answer(self, value: Any, route: Route, again: Any = ABSENT) -> None:
         """Guards a query's answer. If that was not the same object `again`, its description must say all."""
@@ -180,22 +193,24 @@ class Watcher:
         for place, (key, item) in enumerate(items):
             if not _is_told_by_description(key):
                 raise Untraceable(f"reads {route_text(route)}, whose keys are objects")
-            self._held(item, (*route, key if type(key) in (int, str) else ("value", place)))
+            self.held(item, (*route, key if type(key) in (int, str) else ("value", place)))
         if type(value) is SimpleNamespace:
             self.guarded[*route, ("names",)] = None
         for name, item in (_unpatched_attributes(value) or {}).items():
-            self._held(item, (*route, name))
+            self.held(item, (*route, name))
 
-    def _held(self, value: Any, route: Route) -> None:
+    def held(self, value: Any, route: Route) -> None:
         """For a value that the traced code takes from its place unseen."""
         if self.state(value, route) is not value:  # a tensor that it holds elsewhere too
-            self.guarded[*route, ("is", self.recording.step(value).detail)] = None
+            if (step := self.recording.step(value)).kind != "weight":
+                raise Untraceable(f"is given {route_text(route)}, which it also holds")
+            self.guarded[*route, ("is", step.detail)] = None
         self.unspied(value)
 
     def _patch(self, cls: Any) -> None:
         if cls in self._patches:
             return
-        get, put = cls.__getattribute__, cls.__setattr__
+        get, put, remove = cls.__getattribute__, cls.__setattr__, cls.__delattr__
         missing = getattr(cls, "__getattr__", None)
         is_computed = type(missing) is FunctionType and is_followed(missing)  # what that reads is guarded in turn
 
@@ -227,9 +242,15 @@ class Watcher:
                 watched.written.add(name)
             put(owner, name, value)
 
-        self._patches[cls] = {name: vars(cls).get(name, ABSENT) for name in ("__getattribute__", "__setattr__")}
-        type.__setattr__(cls, "__getattribute__", getattribute)
-        type.__setattr__(cls, "__setattr__", setattribute)
+        def delattribute(owner: Any, name: str) -> None:
+            if not self.busy and id(owner) in self.watched:
+                hasattr(owner, name)  # if there is nothing to delete, there must be nothing on later calls either
+            remove(owner, name)
+
+        patches = {"__getattribute__": getattribute, "__setattr__": setattribute, "__delattr__": delattribute}
+        self._patches[cls] = {name: vars(cls).get(name, ABSENT) for name in patches}
+        for name, patch in patches.items():
+            type.__setattr__(cls, name, patch)
 
     def _read(self, watched: Watched, name: str, value: Any, use: tuple[str, str | None] | None) -> Any:
         """`use` is None where a library's code reads the attribute."""
@@ -268,6 +289,8 @@ class Watcher:
     def _read_code(self, watched: Watched, name: str, value: Any) -> Any:
         """A method, a property or nothing at all. The class says which, as long as the instance has no such name."""
         owner, source = watched.value, watched.source
+        if not isinstance(source, Step) and (spy := spies.logger_method(self, owner, source, name)):
+            return spy
         found = self.namespaces.definitions(type(owner), name)
         if isinstance(source, Step):
             self.recording.check("{} not in vars({})", name, source)

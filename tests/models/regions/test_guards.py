@@ -13,7 +13,8 @@ import torch
 from torch.testing import assert_close
 
 from kexp.models import regions
-from kexp.runtime import apply, plan
+from kexp.runtime import apply, plan, snapshot
+from kexp.runtime.facts import describe
 
 HELPERS = """
 GAIN = 2
@@ -22,6 +23,7 @@ def scale():
     return GAIN
 """
 MODEL = """
+import argparse, operator, pydantic
 import collections, contextlib, contextvars, copy, dataclasses, datetime, enum, functools, logging, math, os, random
 import sys, threading, time, types, warnings
 import numpy as np, torch, torch.nn.functional as F
@@ -104,6 +106,42 @@ CHANGES = {
         "TABLE.gain = 3",
     ),
     "namespace": ("SPACE.inner.gain", "N = types.SimpleNamespace\nSPACE = N(inner=N(gain=2))", "SPACE.inner.gain = 3"),
+    "argparse": ("ARGS.gain", "ARGS = argparse.Namespace(gain=2)", "ARGS.gain = 3"),
+    "pydantic": ("C.gain", "class K(pydantic.BaseModel):\n    gain: int = 2\nC = K()", "C.gain = 3"),
+    "mapping_proxy": ("VIEW['gain']", "T = {'gain': 2}\nVIEW = types.MappingProxyType(T)", "T['gain'] = 3"),
+    "dict_by_class": ("TABLE[type(x)]", "TABLE = {torch.Tensor: 2}", "TABLE[torch.Tensor] = 3"),
+    "dict_whose_getattr_raises_key_errors": (
+        "try:\n    gain = C.gain\nexcept KeyError:\n    gain = 1\nreturn y * torch.tensor(gain)",
+        "class K(dict):\n    __getattr__ = dict.__getitem__\nC = K(gain=2)",
+        "C['gain'] = 3",
+    ),
+    "one_tensor_under_two_keys": (
+        "return y * self.table['a'] + self.table['b']",
+        "model.table = dict.fromkeys('ab', torch.ones(8))",
+        "model.table['b'] = torch.zeros(8)",
+    ),
+    "all_attributes_replaced": ("C.gain", SETTINGS + "C = Settings()\nC.gain = 2", "C.__dict__ = {'gain': 3}"),
+    "dataclass_replaced": (
+        "dataclasses.replace(C, other=1).gain",
+        "@dataclasses.dataclass\nclass K:\n    gain: int = 2\n    other: int = 0\nC = K()",
+        "C.gain = 3",
+    ),
+    "tensor_or_parameter": (
+        "3 if isinstance(self.gains[0], nn.Parameter) else 2",
+        "model.gains = [torch.ones(8)]",
+        "model.gains[0] = nn.Parameter(torch.ones(8))",
+    ),
+    "identity_of_an_item": ("3 if self.inner is self.items[-1] else 2", "", "model.items[-1] = model.inner"),
+    "attribute_named_like_a_function_of_torch": (
+        "C[0].seed",
+        "C = [types.SimpleNamespace(seed=2)]",
+        "C[0].seed = 3",
+    ),
+    "log_level": (
+        "3 if LOG.isEnabledFor(10) else 2",
+        "LOG = logging.Logger('quiet', logging.INFO)",
+        "LOG = logging.Logger('loud', logging.DEBUG)",
+    ),
     "named_tuple": (
         "P.a",
         "P = collections.namedtuple('P', 'a b')(2, 3)",
@@ -247,6 +285,7 @@ def test_a_change_before_the_bundle_is_applied_elsewhere_is_followed(load, tmp_p
         ("GAIN if len(x) else OTHER", "GAIN = OTHER = 2", "OTHER = 3"),
         ("TABLE['gain']", "TABLE = {'gain': 2}", "TABLE['other'] = print"),
         ("self.table.get('gain')", "model.table = {'gain': 2}", "model.table['other'] = print"),
+        ("TABLE[type(x)]", "TABLE = {torch.Tensor: 2}", "TABLE[np.ndarray] = 3"),
         ("helpers.GAIN", "", "helpers.scale = None"),
         ("self.factor", "", "Base.method = None"),
         ("helpers.scale()", "", "helpers.__version__ = '2'"),
@@ -271,11 +310,10 @@ BREAKS = {
     "date": ("datetime.datetime.now().year", "", "datetime"),
     "iterator": ("next(COUNT)", "import itertools\nCOUNT = itertools.count()", "count"),
     "array": ("float(A[0])", "A = np.ones(1)", "ndarray"),
-    "slots_and_a_dict": (
-        "C.gain",
-        "class K:\n    __slots__ = ('gain', '__dict__')\nC = K()\nC.gain = 2",
-        "cannot be watched",
-    ),
+    "file": ("2 if P is not None and pathlib.Path('a').exists() else 3", "import pathlib\nP = pathlib.Path()", "Path"),
+    "file_beside_a_path": ("2 if (P / 'a').exists() else 3", "import pathlib\nP = pathlib.Path()", "exists"),
+    "attrgetter": ("operator.attrgetter('factor')(Base)", "", "attrgetter"),
+    "warning_logged": ("LOG.warning('x')\nreturn y", "LOG = logging.Logger('kexp')", "logs through LOG"),
     "all_globals": ("globals()['G']", "G = 2", "globals"),
     "all_of_the_environment": ("len(list(os.environ))", "", "environment"),
     "log": ("logging.getLogger('kexp').debug('x')\nreturn y", "", "getLogger"),
@@ -339,6 +377,80 @@ def test_an_attribute_that_was_given_the_value_that_it_had_is_still_reset(accele
     model.last = 5
     model(x)
     assert (model.last, handle.calls[""]) == (None, 1)
+
+
+def test_an_attribute_that_was_not_there_to_delete_is_deleted_once_it_is(accelerate, load):
+    model = load("with contextlib.suppress(AttributeError):\n    del self.memo\nreturn y").model
+    handle = accelerate(model, (x := torch.randn(3, 8),))
+    model(x)
+    model.memo = 1
+    model(x)
+    assert (hasattr(model, "memo"), handle.calls[""]) == (False, 1)
+
+
+def test_a_debug_message_is_logged_once_its_level_is_on(accelerate, load, caplog):
+    model = load("LOG.debug('%s', y.shape)\nreturn y", "LOG = logging.getLogger('kexp_test')").model
+    handle = accelerate(model, (x := torch.randn(3, 8),))
+    model(x)
+    with caplog.at_level("DEBUG", "kexp_test"):
+        model(x)
+    model(x)
+    assert (caplog.messages, handle.calls[""]) == (["torch.Size([3, 8])"], 2)
+
+
+def test_a_cached_function_runs_only_on_its_own_branch(accelerate, load):
+    file = load("if x.dim() == 3:\n    once('rank')\nreturn y", "SAID = []\nonce = functools.cache(SAID.append)")
+    flat, deep = torch.randn(3, 8), torch.randn(2, 3, 8)
+    handle = accelerate(file.model, (flat,), (deep,))
+    file.once.cache_clear(), file.SAID.clear()
+    file.model(flat)
+    assert not file.SAID
+    file.model(deep), file.model(deep)
+    assert (file.SAID, handle.calls) == (["rank"], {"": 3})
+
+
+def test_applying_fills_no_cached_property(load, tmp_path):
+    setup = "Model.gain = functools.cached_property(lambda self: self.linear.bias.exp())\n"
+    setup += "Model.gain.__set_name__(Model, 'gain')"
+    model, x = load("return y * self.gain", setup).model, torch.randn(3, 8)
+    model(x)
+    regions.write_bundle(tmp_path / "b", regions.generate(regions.find_regions(model, [((x,), {})])), {})
+    del model.gain
+    with pytest.warns(UserWarning, match="gain is absent"):
+        handle = apply(model, tmp_path / "b")
+    assert "gain" not in vars(model)
+    assert_close(model(x), model(x))
+    assert handle.calls[""] == 1
+
+
+def test_a_switch_of_gradients_outlasts_the_call(accelerate, load):
+    model = load("torch.set_grad_enabled(False)\nreturn y").model.requires_grad_(False)
+    handle = accelerate(model, (x := torch.randn(3, 8),))
+    with torch.enable_grad():
+        model(x)
+        assert not torch.is_grad_enabled()
+        model(x)
+    assert handle.calls[""] == 1
+
+
+def test_an_enum_may_be_returned(accelerate, load):
+    file = load("return y, Pool.MAX", POOL)
+    handle = accelerate(file.model, (x := torch.randn(3, 8),))
+    assert (file.model(x)[1], handle.calls) == (file.Pool.MAX, {"": 1})
+
+
+def test_a_guard_that_goes_on_failing_is_the_only_one_that_is_evaluated(accelerate, load, monkeypatch):
+    model = load("self.count + helpers.scale()", "model.count = 0").model
+    handle, described = accelerate(model, (x := torch.randn(3, 8),)), []
+    model.count = 1
+    model(x)
+    monkeypatch.setattr(snapshot, "describe", lambda value: described.append(value) or describe(value))
+    model.count = 2
+    model(x)
+    assert described == [2]
+    model.count = 0
+    model(x)
+    assert handle.calls[""] == 1
 
 
 def test_a_size_has_the_type_int(accelerate, load):
