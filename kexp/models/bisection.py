@@ -8,8 +8,8 @@ from kexp.bench.bench import Bench
 from kexp.bench.budget import Wrong
 from kexp.bench.station import Station
 from kexp.bench.worker import JobFailed
+from kexp.compiler.pipeline import MIN_PLAIN_STEPS
 from kexp.models import variants
-from kexp.models.regions.generating import MIN_PLAIN_STEPS
 from kexp.models.scenario import Scenario
 from kexp.models.timing import Terms
 from kexp.models.variants import Choice, Variant

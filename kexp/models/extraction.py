@@ -12,9 +12,9 @@ from statistics import fmean, median
 
 import torch
 
-from kexp import ops
+from kexp import compiler, ops
 from kexp.bench.station import Station
-from kexp.models import inputs, regions
+from kexp.models import inputs
 from kexp.models.loading import load
 from kexp.models.scenario import Scenario
 from kexp.records import Shape, shape_text
@@ -51,8 +51,8 @@ def extract(
     model = load(scenarios[0].model, device.torch_device).module
     calls = [inputs.draw(scenario, device.torch_device) for scenario in scenarios]
     plays = [partial(traced_form(each).play, call=call) for each, call in zip(scenarios, calls, strict=True)]
-    found = regions.find_regions(model, plays)
-    targets = regions.targets(found)
+    found = compiler.find_regions(model, plays)
+    targets = compiler.targets(found)
 
     shares: list[dict[str, float]] = [{} for _ in targets]
     for index, (scenario, call) in enumerate(zip(scenarios, calls, strict=True)):
@@ -77,7 +77,7 @@ def extract(
     return extracted, dict(found.refused)
 
 
-def _own_part(target: regions.Target, scenarios: Sequence[Scenario], index: int) -> tuple[float, Counter[Shape]]:
+def _own_part(target: compiler.Target, scenarios: Sequence[Scenario], index: int) -> tuple[float, Counter[Shape]]:
     """The target's time and shapes in one step of a scenario. A decode begins with the prefill that precedes it."""
     time_ns, shapes = target.eager_ns.get(index, 0.0), Counter(target.shapes.get(index, {}))
     if scenarios[index].phase != "decode":
@@ -87,7 +87,7 @@ def _own_part(target: regions.Target, scenarios: Sequence[Scenario], index: int)
 
 
 def _leading_shape(
-    target: regions.Target, scenarios: Sequence[Scenario], shares: dict[str, float], max_call_ns: float
+    target: compiler.Target, scenarios: Sequence[Scenario], shares: dict[str, float], max_call_ns: float
 ) -> tuple[Shape, float]:
     """That of the scenario where the target matters most, among those whose calls are short enough to search."""
     choices = []
@@ -100,7 +100,7 @@ def _leading_shape(
     return min(choices)[1:]
 
 
-def _save(target: regions.Target, shape: Shape, path: Path) -> None:
+def _save(target: compiler.Target, shape: Shape, path: Path) -> None:
     assert target.op is not None
     named = zip(ops.load(target.op).parameters, target.arguments[shape], strict=True)
     tensors = {name: value.detach().cpu().contiguous().clone() for name, value in named if torch.is_tensor(value)}

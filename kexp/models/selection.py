@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kexp import compiler
 from kexp.bench.worker import JobFailed
-from kexp.models import regions, variants
+from kexp.models import variants
 from kexp.models.bisection import Bisection
 from kexp.models.scenario import Scenario
 from kexp.models.stages import ModelStages
@@ -33,7 +34,7 @@ class Selection:
         """`kernels` holds what was searched: each promoted kernel, and None where eager won."""
         tuned = {label: kernel for label, kernel in kernels.items() if kernel}
         on_cuda = self.stages.bench.device.kind == "cuda"
-        rewrites = tuple(name for name in regions.REWRITES if gating != "none" and (on_cuda or name != "cuda_graphs"))
+        rewrites = tuple(name for name in compiler.REWRITES if gating != "none" and (on_cuda or name != "cuda_graphs"))
         choice = yield from self.first_valid(Variant("tuned kernels" if tuned else "default kernels", tuned, rewrites))
         if choice and tuned:  # each was tuned alone, at one size, with its weights in the cache
             faulty = {label: None for label, kernel in choice.variant.kernels.items() if kernel is None}

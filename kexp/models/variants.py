@@ -7,11 +7,12 @@ from functools import lru_cache, partial
 
 import torch
 
+from kexp import compiler
 from kexp.bench.station import Station
-from kexp.models import inputs, regions
+from kexp.compiler.pipeline import MIN_PLAIN_STEPS, PATTERNS
+from kexp.models import inputs
 from kexp.models.extraction import traced_form
 from kexp.models.loading import load
-from kexp.models.regions.generating import MIN_PLAIN_STEPS, PATTERNS
 from kexp.models.scenario import Scenario
 from kexp.models.verify import Check
 from kexp.records import Candidate
@@ -43,16 +44,16 @@ class Choice:
 
 def generate(station: Station, scenarios: tuple[Scenario, ...], variant: Variant) -> Candidate:
     found = _traced(scenarios, station.device.torch_device)
-    candidate = regions.generate(
+    candidate = compiler.generate(
         found, variant.kernels, variant.rewrites, variant.largest, variant.patterns, variant.min_plain_steps
     )
     return dataclasses.replace(candidate, name=variant.name)
 
 
 @lru_cache(maxsize=1)
-def _traced(scenarios: tuple[Scenario, ...], device: torch.device) -> regions.Regions:
+def _traced(scenarios: tuple[Scenario, ...], device: torch.device) -> compiler.Regions:
     """A forward is written for each kind of call that is seen, so a service's usual kinds are shown too."""
     calls = [(traced_form(scenario), inputs.draw(scenario, device)) for scenario in scenarios]
     calls += [(sized, call) for _, sized, call in inputs.service_calls(scenarios[0], device, inputs.TUNING_SEED)]
     model = load(scenarios[0].model, device).module
-    return regions.find_regions(model, [partial(scenario.play, call=call) for scenario, call in calls])
+    return compiler.find_regions(model, [partial(scenario.play, call=call) for scenario, call in calls])

@@ -1,10 +1,10 @@
 """All that the differential test knows of the compiler."""
 
+from kexp import compiler
 from kexp.families import eager, vendor
-from kexp.models import regions
 from kexp.records import Candidate, Workload
 
-REWRITES = regions.REWRITES
+REWRITES = compiler.REWRITES
 
 
 def compile(model, calls, folder, without=(), largest="model", promote=None):
@@ -12,8 +12,8 @@ def compile(model, calls, folder, without=(), largest="model", promote=None):
 
     `promote` says who is to have won the searches: each op's `baseline`, oneDNN for `linear` layers, or `torch` itself.
     """
-    found = regions.find_regions(model, calls)
-    targets = [target for target in regions.targets(found) if target.op] if promote else []
+    found = compiler.find_regions(model, calls)
+    targets = [target for target in compiler.targets(found) if target.op] if promote else []
     kernels = {}
     for target in targets:
         if promote == "torch":
@@ -24,4 +24,4 @@ def compile(model, calls, folder, without=(), largest="model", promote=None):
             source = vendor.ONEDNN.format(rows=8) + vendor.ONEDNN_KERNELS["linear"]
             kernels[target.label] = Candidate("torch", "onednn_packed", {"kernel.py": source})
     rewrites = [rewrite for rewrite in REWRITES if rewrite not in without]
-    regions.write_bundle(folder, regions.generate(found, kernels, rewrites, largest), {})
+    compiler.write_bundle(folder, compiler.generate(found, kernels, rewrites, largest), {})

@@ -7,14 +7,16 @@ import textwrap
 import pytest
 import torch
 
+from kexp import compiler
 from kexp.bench.budget import Wrong
 from kexp.bench.worker import JobFailed
 from kexp.cli.models.reintegrate import TOLERANCES
-from kexp.models import inputs, regions
+from kexp.compiler import pipeline
+from kexp.compiler.ir import Step
+from kexp.compiler.passes import fusion, patterns
+from kexp.compiler.printer import short_name
+from kexp.models import inputs
 from kexp.models.loading import load, weights
-from kexp.models.regions import fusion, generating, rewrites
-from kexp.models.regions.graph import Step
-from kexp.models.regions.spelling import short_name
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.selection import Selection
 from kexp.models.stages import ModelStages
@@ -26,7 +28,7 @@ from kexp.search.study import Study
 
 pytestmark = pytest.mark.skipif(native.compiler() is None, reason="needs a C++ compiler")
 
-REWRITES = regions.REWRITES[:-1]  # no CUDA graphs
+REWRITES = compiler.REWRITES[:-1]  # no CUDA graphs
 MODEL = """
 import torch
 import torch.nn.functional as F
@@ -150,9 +152,9 @@ def test_a_softmax_over_the_wrong_axis_is_found_behind_a_gate_at_zero(select, mo
                     step.args[1],
                 )
                 graph.steps[graph.steps.index(softmax)] = step.args[0]
-        return rewrites.find_attention(graph)
+        return patterns.find_attention(graph)
 
-    monkeypatch.setitem(generating.PATTERNS, "find_attention", ignore_the_axis)
+    monkeypatch.setitem(pipeline.PATTERNS, "find_attention", ignore_the_axis)
     outcome = select(SOFTMAX_OVER_QUERIES)
     assert "perturbed weights" in outcome.faults[0]
     assert (outcome.variant.left_out, outcome.variant.rewrites) == (("the pattern find_attention",), REWRITES)
@@ -165,9 +167,9 @@ def test_a_lost_clamp_is_found_by_large_inputs(select, monkeypatch):
         for step in graph.steps:
             if step.kind == "pointwise" and short_name(step.function) == "clamp":
                 step.kind = "same"
-        return rewrites.drop_no_ops(graph)
+        return patterns.drop_no_ops(graph)
 
-    monkeypatch.setattr(generating, "drop_no_ops", drop_clamps_too)
+    monkeypatch.setattr(pipeline, "drop_no_ops", drop_clamps_too)
     outcome = select(CLAMPED_SWIGLU)
     assert "inputs x30" in outcome.faults[0]
     assert (outcome.variant.left_out, outcome.variant.rewrites) == (("the rewrite drop_no_ops",), REWRITES[1:])

@@ -5,10 +5,11 @@ from functools import partial
 
 import pytest
 
+from kexp import compiler
 from kexp.bench.budget import Wrong
 from kexp.bench.worker import JobFailed
 from kexp.gates import SequentialGate
-from kexp.models import inputs, regions, timing, variants
+from kexp.models import inputs, timing, variants
 from kexp.models.baselines import baseline
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
 from kexp.models.scenario import ModelSpec, Scenario
@@ -130,7 +131,7 @@ def test_the_result_is_the_models_measured_speedup_beside_the_projection(reinteg
     choice, _, [result] = reintegrate(
         lambda name, _: {"eager": 110, "tuned kernels": 100}.get(name, 105), searched=[TUNED]
     )
-    assert (choice.variant.name, choice.variant.rewrites) == ("tuned kernels", regions.REWRITES[:-1])  # no CUDA graphs
+    assert (choice.variant.name, choice.variant.rewrites) == ("tuned kernels", compiler.REWRITES[:-1])  # no CUDA graphs
     assert (result.decision, result.speedup["eager"].estimate) == ("promoted", pytest.approx(1.1))
     assert (result.hypothesis.predicted_speedup, result.held) == (pytest.approx(4 / 3), False)
     assert result.peak_bytes["candidate"] > result.peak_bytes["eager"]
@@ -145,7 +146,7 @@ def test_a_kernel_that_slows_the_model_is_left_out(reintegrate):
 
 
 def test_each_rewrite_is_kept_only_if_the_gate_sees_it_gain(reintegrate):
-    useful = regions.REWRITES[1]
+    useful = compiler.REWRITES[1]
     choice, *_ = reintegrate(
         lambda name, _: 90 if useful in name else 100,
         lambda variant: candidate(" ".join(variant.rewrites)),
@@ -171,7 +172,7 @@ def notes(records):
 def test_a_wrong_rewrite_costs_only_itself(reintegrate, faulty):
     make = wrong_where(lambda variant: any(name in variant.rewrites for name in faulty))
     choice, records, [result] = reintegrate(pace_of_rewrites, make)
-    sound = tuple(name for name in regions.REWRITES[:-1] if name not in faulty)
+    sound = tuple(name for name in compiler.REWRITES[:-1] if name not in faulty)
     assert (choice.variant.rewrites, result.decision) == (sound, "promoted")
     assert choice.variant.left_out == tuple(f"the rewrite {name}" for name in faulty)
     left_out, kept = notes(records)
@@ -190,7 +191,7 @@ def test_a_wrong_tuned_kernel_gives_way_to_the_default_one(reintegrate):
 
 def test_a_fault_in_no_part_gives_way_to_smaller_regions_with_their_rewrites(reintegrate):
     choice, *_ = reintegrate(pace_of_rewrites, wrong_where(lambda variant: variant.largest == "model"))
-    assert (choice.variant.largest, choice.variant.rewrites) == ("layer", regions.REWRITES[:-1])
+    assert (choice.variant.largest, choice.variant.rewrites) == ("layer", compiler.REWRITES[:-1])
 
 
 def test_a_model_that_is_wrong_in_every_variant_is_rejected(reintegrate):

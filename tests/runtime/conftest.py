@@ -1,15 +1,15 @@
 import pytest
 import torch
 
+from kexp import compiler
 from kexp.families import vendor
-from kexp.models import regions
 from kexp.records import Candidate
 from tests.runtime.block import STORED, X, make
 
 
 def write(folder, kernels):
-    found = regions.find_regions(make(), [((X,), {})])
-    regions.write_bundle(folder, regions.generate(found, kernels), {})
+    found = compiler.find_regions(make(), [((X,), {})])
+    compiler.write_bundle(folder, compiler.generate(found, kernels), {})
     return folder
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from kexp.models import regions
+from kexp import compiler
 from kexp.models.tiny import TinyTransformer
 from kexp.runtime import BundleError, apply, native
 
@@ -33,8 +33,8 @@ def tokens(batch=2, length=5):
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    found = regions.find_regions(make(), [lambda model: model.generate(*tokens(), 2)])
-    regions.write_bundle(folder := tmp_path_factory.mktemp("bundle"), regions.generate(found), {})
+    found = compiler.find_regions(make(), [lambda model: model.generate(*tokens(), 2)])
+    compiler.write_bundle(folder := tmp_path_factory.mktemp("bundle"), compiler.generate(found), {})
     return folder
 
 

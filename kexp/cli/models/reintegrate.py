@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from kexp import compiler
 from kexp.cli.console import COLOURS, ratio, terminal
 from kexp.cli.launch import overridden
 from kexp.cli.models.gathering import find_extraction, searches
@@ -13,7 +14,6 @@ from kexp.cli.models.serving import Served, anchored, given, inherit, model_sess
 from kexp.cli.models.tables import progress_line, show_checks, show_result
 from kexp.cli.session import gate_of, gate_params, store_of
 from kexp.errors import KexpError
-from kexp.models import regions
 from kexp.models.baselines import BASELINES
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
 from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE
@@ -64,7 +64,7 @@ def judge(served: Served, config: VerdictConfig, extracted: StoredRun | None, st
     if choice and fields["decision"] == "promoted":
         bundle = run.folder / "bundle"
         evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "rewrites", "left_out")}
-        regions.write_bundle(bundle, choice.candidate, {"run_id": run.id, "environment": run.params} | evidence)
+        compiler.write_bundle(bundle, choice.candidate, {"run_id": run.id, "environment": run.params} | evidence)
     if choice:
         show_checks(choice, terms.tolerance)
     for scenario, result in zip(plan.scenarios, results, strict=True):

@@ -1,0 +1,1 @@
+"""Traces modules into graphs, with the guards under which each graph holds."""

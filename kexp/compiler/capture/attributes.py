@@ -1,0 +1,345 @@
+"""Sees what a forward reads from, and writes to, Python objects: its modules, their settings, and its arguments.
+
+What is read from anything but an argument becomes a guard, which the runtime evaluates. Attributes of instances are
+intercepted by a patch of their class. Writes are collected and then undone, so that tracing leaves nothing behind.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, MappingProxyType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from kexp.compiler.capture import purity, queries
+from kexp.compiler.capture.arguments import Arguments
+from kexp.compiler.capture.namespaces import Namespaces, is_code, is_followed
+from kexp.compiler.capture.object_state import Slots, changes, tables_of
+from kexp.compiler.capture.recording import Recording
+from kexp.compiler.ir import Step, Untraceable
+from kexp.runtime.facts import is_constant
+from kexp.runtime.routes import ABSENT, CONTAINERS, MODULE_MACHINERY, STEPS, Raised, Route, own_tables, route_text
+from kexp.runtime.snapshot import IMMUTABLE_TYPE, has_no_parts
+
+UNKNOWN = object()
+MAX_ITEMS = 4096  # in one list or dict
+READS_ALL = ("__reduce_ex__", "__reduce__", "__getstate__")  # through which `copy` gets at an object's attributes
+OUTSIDE_STEPS = ("type", "global", "cell", "import", "module", "class", "call")
+
+
+@dataclass
+class Watched:
+    value: Any
+    source: Route | Step  # where a part of the module lies, or the step that reads a part of an argument
+    before: list[tuple[Any, Any]] = field(default_factory=list)  # its tables, each with a copy
+    read: dict[str, Any] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)
+    opened: bool = False
+
+
+class Watcher:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.guarded: dict[Route, None] = {}
+        self.watched: dict[int, Watched] = {}
+        self.queries: set[int] = set()  # the ids of functions that report a setting of torch
+        self.tensor_attributes: set[str] = set()  # those that Python code has set on weights and arguments
+        self.ids: dict[int, Any] = {}  # the objects whose `id` the traced code took
+        self.outside_tensors: list[tuple[torch.Tensor, Route]] = []
+        self.namespaces, self.arguments = Namespaces(self), Arguments(self)
+        self.busy = False
+        self.refusal: Untraceable | None = None  # kept, since the traced code may catch it
+        self.accident: str | None = None  # an exception that the traced code may have got only because it is traced
+        # The attribute that followed code is about to load, with how it will use a dict. And then what it loaded.
+        self.reading: tuple[str, str | None] | None = None
+        self.latest: Any = UNKNOWN
+        self._routes: dict[int, tuple[Any, Route]] = {}
+        self._patches: dict[type, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """For the tracer's own reads and calls."""
+        busy, self.busy = self.busy, True
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except Untraceable as refusal:
+            self.refusal = refusal
+            raise
+        except Exception as error:  # the traced code must not take it for one of its own
+            self.refusal = Untraceable(f"raised {type(error).__name__} when traced: {error}".splitlines()[0])
+            raise
+        finally:
+            self.busy = busy
+
+    def restore(self) -> None:
+        for cls, originals in self._patches.items():
+            for name, original in originals.items():
+                type.__delattr__(cls, name) if original is ABSENT else type.__setattr__(cls, name, original)
+        self._patches = {}
+        for watched in self.watched.values():
+            for table, copy in watched.before:
+                if changes(table, copy):
+                    table.clear()
+                    (table.extend if isinstance(table, list) else table.update)(copy)
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self._routes
+
+    def route(self, value: Any) -> Route:
+        """The first by which the value was reached."""
+        return self._routes[id(value)][1]
+
+    def intercepts(self, value: Any) -> bool:
+        return id(value) in self.watched and type(value) in self._patches
+
+    def defined(self, cls: type, name: str) -> tuple[Any, ...]:
+        """What the class's bases have under the name when they are not patched."""
+        found = (self._patches.get(base, {}).get(name, vars(base).get(name, ABSENT)) for base in cls.__mro__)
+        return tuple(value for value in found if value is not ABSENT)
+
+    def state(self, value: Any, route: Route) -> Any:
+        """Guards a value that is no argument, and returns what the traced code is to get for it."""
+        if route in self.guarded and not isinstance(value, torch.Tensor):
+            return value
+        self.guarded[route] = None
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, route)
+        if value is ABSENT or type(value) is Raised or is_constant(value):
+            return value
+        if purity.is_impure(value) and route[-1] != ("type",):  # an instance's methods are judged as they are read
+            raise Untraceable(f"uses {route_text(route)}, which may have effects or answer differently each time")
+        if self.knows(value):
+            self.guarded[*route, ("is", self.route(value))] = None
+            return value
+        if id(value) in self.watched:
+            raise Untraceable(f"is given {route_text(route)}, which it also holds")
+        self._routes[id(value)] = value, route
+        if is_code(value):
+            self.namespaces.add(value, route)
+        elif type(value) is MappingProxyType:
+            self.state(STEPS["proxied"](value), (*route, ("proxied",)))
+        elif type(value) in (set, frozenset):
+            if not all(map(_is_told_by_description, value)):
+                raise Untraceable(f"reads {route_text(route)}, a set of objects")
+            self.watched[id(value)] = Watched(value, route, [(value, value.copy())] if type(value) is set else [])
+        else:
+            self._parts(value, route)
+        return value
+
+    def distinct(self, one: Any, other: Any) -> None:
+        """Where two routes lead to one object, that is guarded already."""
+        if one is not other:
+            self.guarded[*self.route(one), ("is", self.route(other))] = None
+
+    def distinct_from_alike(self, one: Any) -> None:
+        """For a comparison with a value that is not known."""
+        for other, _ in list(self._routes.values()):
+            if type(other) is type(one) and not is_code(one):
+                self.distinct(one, other)
+
+    def answer(self, value: Any, route: Route, again: Any = ABSENT) -> None:
+        """Guards a query's answer. If that was not the same object `again`, its description must say all."""
+        if again is ABSENT or again is value:
+            self.guarded.pop(route, None)
+            self.state(value, route)
+        elif not has_no_parts(value):
+            raise Untraceable(f"calls {route_text(route)}, whose answer cannot be guarded")
+
+    def spy(self, value: Any, route: Route, lookup: str | None) -> Any:
+        """What the traced code is to get in place of a query or of a large dict. None for any other value."""
+        if lookup and isinstance(value, dict):
+            return queries.lookup(self, value, route, lookup)
+        if callable(value) and is_code(value):
+            self.state(value, route)
+            return queries.query(self, value, route) if queries.is_query(self, value) else None
+        return None
+
+    def unspied(self, value: Any) -> None:
+        """For a value that the traced code gets as it is."""
+        if id(value) in self.queries:
+            self.guarded[*self.route(value), ("call", (), ())] = None
+        elif queries.is_query(self, value):
+            raise Untraceable(f"uses the cached function {value.__name__}, in a way that cannot be guarded")
+
+    def watch(self, value: Any, source: Route | Step) -> list[tuple[Any, Any]]:
+        """Returns a container's items. Reads of those cannot be seen, so all of them count as read."""
+        cls, watched, tables = type(value), Watched(value, source), tables_of(value)
+        if tables is None or (type(source) is Step and _unpatched_attributes(value) is not None):
+            raise Untraceable(f"uses {_named(cls, source)}, whose contents cannot be watched")
+        watched.before = [(table, list(table) if isinstance(table, list) else dict(table)) for table in tables]
+        self.watched[id(value)] = watched
+        if own_tables(value) and not cls.__flags__ & IMMUTABLE_TYPE:
+            self._patch(cls)
+        if not isinstance(value, CONTAINERS):
+            return []
+        if len(value) > MAX_ITEMS:
+            raise Untraceable(f"uses a {cls.__name__} of more than {MAX_ITEMS} items")
+        return list(value.items() if isinstance(value, dict) else enumerate(value))
+
+    def _tensor(self, tensor: torch.Tensor, route: Route) -> torch.Tensor:
+        self.tensor_attributes.update(vars(tensor))
+        if any(isinstance(key, tuple) and key[0] in OUTSIDE_STEPS for key in route):
+            self.outside_tensors.append((tensor, route))
+            return tensor
+        return self.recording.weight(tensor, route)
+
+    def _parts(self, value: Any, route: Route) -> None:
+        items = self.watch(value, route)
+        if not type(value).__flags__ & IMMUTABLE_TYPE:
+            self.state(type(value), (*route, ("type",)))
+        for place, (key, item) in enumerate(items):
+            if not _is_told_by_description(key):
+                raise Untraceable(f"reads {route_text(route)}, whose keys are objects")
+            self.held(item, (*route, key if type(key) in (int, str) else ("value", place)))
+        if type(value) is SimpleNamespace:
+            self.guarded[*route, ("names",)] = None
+        for name, item in (_unpatched_attributes(value) or {}).items():
+            self.held(item, (*route, name))
+
+    def held(self, value: Any, route: Route) -> None:
+        """For a value that the traced code takes from its place unseen."""
+        if self.state(value, route) is not value:  # a tensor that it holds elsewhere too
+            if (step := self.recording.step(value)).kind != "weight":
+                raise Untraceable(f"is given {route_text(route)}, which it also holds")
+            self.guarded[*route, ("is", step.detail)] = None
+        self.unspied(value)
+
+    def _patch(self, cls: Any) -> None:
+        if cls in self._patches:
+            return
+        get, put, remove = cls.__getattribute__, cls.__setattr__, cls.__delattr__
+        missing = getattr(cls, "__getattr__", None)
+        is_computed = type(missing) is FunctionType and is_followed(missing)  # what that reads is guarded in turn
+
+        def getattribute(owner: Any, name: str) -> Any:
+            watched = None if self.busy or type(owner) is not cls else self.watched.get(id(owner))
+            if watched is None:
+                return get(owner, name)
+            use, self.reading = self.reading if self.reading and self.reading[0] == name else None, None
+            try:
+                value = get(owner, name)
+            except AttributeError:
+                value = ABSENT
+                with contextlib.suppress(AttributeError):
+                    value = ABSENT if missing is None or is_computed else missing(owner, name)
+            if name not in watched.written:
+                with self.unseen():
+                    value = self._read(watched, name, value, use)
+            self.latest = UNKNOWN if value is ABSENT else value
+            if value is ABSENT:
+                raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+            return value
+
+        def setattribute(owner: Any, name: str, value: Any) -> None:
+            if not self.busy and (watched := self.watched.get(id(owner))):
+                if not isinstance(watched.source, Step):  # if it holds this value already, it must on later calls too
+                    self.guarded[*watched.source, ("own", name)] = None
+                    with self.unseen():
+                        self._read(watched, name, STEPS["own"](owner, name), None)
+                watched.written.add(name)
+            put(owner, name, value)
+
+        def delattribute(owner: Any, name: str) -> None:
+            if not self.busy and id(owner) in self.watched:
+                hasattr(owner, name)  # if there is nothing to delete, there must be nothing on later calls either
+            remove(owner, name)
+
+        patches = {"__getattribute__": getattribute, "__setattr__": setattribute, "__delattr__": delattribute}
+        self._patches[cls] = {name: vars(cls).get(name, ABSENT) for name in patches}
+        for name, patch in patches.items():
+            type.__setattr__(cls, name, patch)
+
+    def _read(self, watched: Watched, name: str, value: Any, use: tuple[str, str | None] | None) -> Any:
+        """`use` is None where a library's code reads the attribute."""
+        owner, source, cls = watched.value, watched.source, type(watched.value)
+        is_module = issubclass(cls, nn.Module)
+        if is_module and not watched.opened:  # its children can be reached with no attribute access
+            watched.opened = True
+            for key, item in [pair for table in own_tables(owner)[1:] for pair in table.items()]:
+                self._read(watched, key, item, None)
+        if name == "__dict__" and use and use[1]:
+            return queries.Lookup(value, lambda key: self._read_unseen(watched, key))
+        if name in READS_ALL or (name == "__dict__" and (use or not is_module)):
+            self._read_all(watched)
+        if name in watched.read:
+            return watched.read[name]
+        if name.startswith("__") and name not in own_tables(owner)[0]:
+            self.namespaces.definitions(cls, name)
+            return value
+        if is_module and name in MODULE_MACHINERY:  # the runtime guards these itself, but for their code
+            self.namespaces.definitions(cls, name)
+            return self._tie(watched, name, value) if name in ("_parameters", "_buffers") else value
+        is_own, inherited = STEPS["own"](owner, name) is not ABSENT, self.defined(cls, name)
+        is_method = bool(inherited) and hasattr(type(inherited[0]), "__set__" if is_own else "__get__")
+        if is_method or value is ABSENT:
+            return self._read_code(watched, name, value)
+        if isinstance(source, Step):
+            value = self.arguments.attribute(source, name, value)
+        else:
+            route = (*source, ("attribute", name) if isinstance(owner, CONTAINERS) else name)
+            if (spy := self.spy(value, route, use and use[1])) is not None:
+                return spy
+            value = self.state(value, route)
+        watched.read[name] = value
+        return value
+
+    def _read_code(self, watched: Watched, name: str, value: Any) -> Any:
+        """A method, a property or nothing at all. The class says which, as long as the instance has no such name."""
+        owner, source = watched.value, watched.source
+        if not isinstance(source, Step) and (spy := queries.logger_method(self, owner, source, name)):
+            return spy
+        found = self.namespaces.definitions(type(owner), name)
+        if isinstance(source, Step):
+            self.recording.check("{} not in vars({})", name, source)
+        else:
+            self.guarded[*source, ("own", name)] = None
+            if not found and not hasattr(type(owner), "__getattr__"):  # a `__getattribute__` may have renamed it
+                self.guarded[*source, ("attribute", name)] = None
+            if queries.is_query(self, value):
+                return queries.query(self, value, (*source, ("attribute", name)))
+        self.unspied(value)
+        return value
+
+    def _read_unseen(self, watched: Watched, name: str) -> None:
+        """For an attribute that the traced code takes from `vars`."""
+        with self.unseen():
+            value = own_tables(watched.value)[0].get(name, ABSENT)
+            if name not in watched.written and self._read(watched, name, value, None) is not value:
+                raise Untraceable(f"reads {name} from the `vars` of a {type(watched.value).__name__}")
+
+    def _read_all(self, watched: Watched) -> None:
+        names = STEPS["names"](watched.value)
+        if isinstance(watched.source, Step):
+            self.recording.check("sorted(vars({})) == {}", watched.source, sorted(dict(watched.before[-1][1])))
+        else:
+            self.guarded[*watched.source, ("names",)] = None
+        for name in names:
+            self._read_unseen(watched, name)
+
+    def _tie(self, watched: Watched, name: str, table: dict[str, Any]) -> dict[str, Any]:
+        """`parameters()` lists what the tables hold, and a tied weight only once."""
+        assert not isinstance(watched.source, Step)
+        self.guarded[*watched.source, name] = None
+        for key, tensor in table.items():
+            if watched.read.get(key, tensor) is not tensor:
+                self.guarded[*watched.source, key, ("is", self.recording.step(tensor).detail)] = None
+        return table
+
+
+def _unpatched_attributes(value: Any) -> dict[str, Any] | None:
+    """Those of an object whose reads are not intercepted, so that all of them count as read."""
+    if type(value) is SimpleNamespace:
+        return vars(value)
+    slots = Slots(value)
+    return {name: slots.get(name, ABSENT) for name in slots.fields} or None
+
+
+def _named(cls: type, source: Route | Step) -> str:
+    return f"a {cls.__name__}" if isinstance(source, Step) else f"{route_text(source)}, a {cls.__name__}"
+
+
+def _is_told_by_description(value: Any) -> bool:
+    return is_constant(value) or (is_code(value) and type(value) is not object)

@@ -1,0 +1,272 @@
+"""Guards the code that a trace runs, and what it reads from functions, classes and Python modules.
+
+Their attributes cannot be intercepted as an instance's can, so `bytecode` reports each read. Every function that runs
+must have been reached by a route, or else a later call might run another in its place unnoticed.
+"""
+
+import contextvars
+import dataclasses
+import enum
+import functools
+import os
+import sys
+import threading
+from collections import defaultdict
+from types import CodeType, DynamicClassAttribute, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+import torch.nn.functional as F
+
+from kexp.compiler.capture import purity
+from kexp.compiler.ir import Untraceable
+from kexp.runtime.code import is_library, module_name
+from kexp.runtime.facts import is_builtin
+from kexp.runtime.routes import ABSENT, Route, cell, own_tables, route_text
+from kexp.runtime.snapshot import IMMUTABLE_TYPE
+
+if TYPE_CHECKING:
+    from kexp.compiler.capture.attributes import Watcher
+
+CACHED_FUNCTION = type(functools.cache(len))
+# The attributes through which these hand a call on.
+WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    dataclasses.Field: ("name",),
+}
+# These differ between processes, or the description of their owner holds them.
+UNGUARDED = {"__module__", "__doc__", "__name__", "__qualname__", "__class__", "__file__", "__mro__", "__bases__"}
+
+
+def is_code(value: Any) -> bool:
+    """Whether `Namespaces`, and not the interception of attributes, takes care of this value."""
+    cls = type(value)
+    kinds = (type, ModuleType, enum.Enum, threading.local, contextvars.ContextVar, DynamicClassAttribute)
+    is_field = bool(cls.__flags__ & IMMUTABLE_TYPE) and hasattr(cls, "__set__")  # as a named tuple's
+    is_annotation = cls.__module__ in ("typing", "types") and not issubclass(cls, SimpleNamespace)
+    plain = cls in (FunctionType, CACHED_FUNCTION, object) or cls in WRAPPERS or value is os.environ
+    return plain or issubclass(cls, kinds) or is_field or is_annotation or is_builtin(value)
+
+
+def is_followed(function: FunctionType) -> bool:
+    return not is_library(module_name(function))
+
+
+class Namespaces:
+    def __init__(self, watcher: "Watcher") -> None:
+        self.watcher = watcher
+        self.context = contextvars.copy_context()  # as it is before the forward sets anything
+        self._owners: list[Any] = []  # whose attributes are guarded by name
+        self._tried: dict[str, int] = defaultdict(int)  # how many of them a name has been looked up in
+        self._functions: dict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._outer: dict[CodeType, list[FunctionType]] = defaultdict(list)  # the running functions that define it
+        self._ran: set[int] = set()
+        self._stores: list[tuple[Any, str, Any]] = []
+
+    def add(self, value: Any, route: Route) -> None:
+        """Called once for each value that `is_code`."""
+        watcher, cls = self.watcher, type(value)
+        if purity.is_query(value):
+            watcher.queries.add(id(value))
+        if value is torch.set_grad_enabled:  # outside a `with`, its effect outlasts the call
+            watcher.guarded[("module", "torch"), "is_grad_enabled", ("call", (), ())] = None
+        for name in WRAPPERS.get(cls, ()):
+            watcher.state(getattr(value, name), (*route, name))
+        if cls is FunctionType:
+            self._add_function(value, route)
+        elif is_builtin(value):
+            owner = getattr(value, "__self__", None)
+            if not (owner is None or isinstance(owner, ModuleType) or module_name(value).startswith("torch")):
+                watcher.state(owner, (*route, "__self__"))
+        elif isinstance(value, type | ModuleType | enum.Enum | threading.local | contextvars.ContextVar):
+            if not (isinstance(value, type) and value.__flags__ & IMMUTABLE_TYPE):
+                self._owners.append(value)
+            if isinstance(value, type | enum.Enum) and not is_library(cls.__module__):
+                watcher.state(cls, (*route, ("type",)))
+
+    def _add_function(self, function: FunctionType, route: Route) -> None:
+        self._owners += [function] if vars(function) else []
+        if is_followed(function):
+            self._functions[function.__code__].append(function)
+            return
+        module = module_name(function)
+        if module in ("dataclasses", "collections"):
+            self._defaults(function, route)
+        for name in function.__code__.co_freevars:  # such as the function that `torch.no_grad()` decorates
+            held = _contents(cell(function, name))
+            if type(held) in (FunctionType, MethodType, functools.partial) and not is_library(module_name(held)):
+                self.watcher.state(held, (*route, ("cell", name)))
+        if module.startswith("torch.nn.") and module != "torch.nn.modules.module":
+            for name in function.__code__.co_names:  # as `LayerNorm` calls `F.layer_norm`, and that `torch.layer_norm`
+                self.torch_function(name)
+
+    def torch_function(self, name: str) -> None:
+        for module in (F, torch):
+            value = vars(module).get(name)
+            is_public = not name.startswith(("_", "has_torch_function", "handle_torch_function"))
+            if is_public and callable(value) and not isinstance(value, type) and not purity.is_query(value):
+                self.watcher.state(module, (("module", module.__name__),))
+                self.attribute(module, name)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """Guards a read from a value that `add` was given. Returns what was read, or ABSENT where code computes it."""
+        route = self.watcher.route(owner)
+        if name in UNGUARDED:
+            return ABSENT
+        if name == "__dict__":
+            raise Untraceable(f"reads all of {route_text(route)} at once")
+        if isinstance(owner, type):
+            found = self.definitions(owner, name)
+            return found[0] if found and type(found[0]) not in WRAPPERS else ABSENT
+        if isinstance(owner, contextvars.ContextVar):
+            if name == "get":
+                self.watcher.answer(self.context.run(_value_of, owner), (*route, "get", ("call", (), ())))
+            return ABSENT
+        if isinstance(owner, FunctionType) and name == "__code__":
+            self.runs(owner)
+            return ABSENT
+        if isinstance(owner, enum.Enum) and name not in vars(owner):
+            self.definitions(type(owner), name)
+            return ABSENT
+        value = getattr(owner, name, ABSENT)
+        if type(value) is MethodType and value.__self__ is owner:
+            return self.attribute(type(owner), name) if self.watcher.knows(type(owner)) else ABSENT
+        is_torch = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch"
+        if is_torch and callable(value) and not isinstance(value, type) and not is_library(module_name(value)):
+            raise Untraceable(f"calls {owner.__name__}.{name}, which has been patched")
+        self.watcher.state(value, (*route, name))
+        return value
+
+    def any_attribute(self, name: str) -> None:
+        """For a read whose owner is not known, as in `settings().scale`: it may be any that has the name."""
+        while (place := self._tried[name]) < len(self._owners):
+            self._tried[name] += 1
+            owner = self._owners[place]
+            if name != "__dict__" and _has(owner, name) and not self._is_namesake(owner, name):
+                self.watcher.unspied(self.attribute(owner, name))
+
+    def _is_namesake(self, owner: Any, name: str) -> bool:
+        """Whether the read is surely not of this owner, as `blocks[0].load` is not `torch.load`."""
+        if isinstance(owner, type):
+            is_layer = issubclass(owner, torch.nn.Module) and is_library(owner.__module__)
+            return is_layer and any(map(purity.is_impure, self.watcher.defined(owner, name)))
+        return any(owner is module for module in (torch, numpy, os, sys)) and purity.is_impure(vars(owner)[name])
+
+    def definitions(self, cls: type, name: str) -> tuple[Any, ...]:
+        """Guards what each of the class's bases has under the name, since `super()` may reach any of them."""
+        if cls.__flags__ & IMMUTABLE_TYPE or name in UNGUARDED | {"__dict__"} or not self.watcher.knows(cls):
+            return ()
+        route = (*self.watcher.route(cls), ("definitions", name))
+        found = self.watcher.defined(cls, name)
+        if route not in self.watcher.guarded:
+            self.watcher.guarded[route] = None
+            for place, value in enumerate(found):
+                self.watcher.state(value, (*route, place))
+        return found
+
+    def any_store(self, name: str) -> None:
+        """For a write whose owner is not known, as in `Model.calls += 1`."""
+        self.any_attribute(name)
+        self._stores += [(owner, name, _table(owner).get(name, ABSENT)) for owner in self._owners]
+
+    def undo_stores(self) -> str | None:
+        """Returns the name of an attribute that was changed, if one was."""
+        changed = None
+        for owner, name, before in reversed(self._stores):
+            if _table(owner).get(name, ABSENT) is not before:
+                changed = route_text((*self.watcher.route(owner), name))
+                delattr(owner, name) if before is ABSENT else setattr(owner, name, before)
+        return changed
+
+    def scope(self, frame: FrameType) -> list[FunctionType]:
+        """The function that a frame runs. For one that was made during the trace, those in which it is defined."""
+        code = frame.f_code
+        found = self._running(frame)
+        if not found and (outer := [one for one in self._outer[code] if one.__globals__ is frame.f_globals]):
+            return outer
+        found = found or self._search(frame, [code.co_name]) or self._search(frame, None)
+        if not found:
+            raise Untraceable(f"runs {code.co_qualname}, which it reached in a way that cannot be guarded")
+        for function in found:
+            self.runs(function)
+        return found
+
+    def constructs(self, frame: FrameType) -> None:
+        """Guards the fields and the defaults of a dataclass or a named tuple whose generated code runs."""
+        self._search(frame, ["__init__", "__new__"])
+
+    def runs(self, function: FunctionType) -> None:
+        if id(function) not in self._ran and is_followed(function):
+            self._ran.add(id(function))
+            route = self.watcher.route(function)
+            self.watcher.guarded |= dict.fromkeys([(*route, ("bytecode",)), (*route, ("source",))])
+            self._defaults(function, route)
+            for code in _inner_code(function.__code__):
+                self._outer[code].append(function)
+
+    def _defaults(self, function: FunctionType, route: Route) -> None:
+        for name in ("__defaults__", "__kwdefaults__"):
+            if (values := getattr(function, name)) is not None:
+                self.watcher.state(values, (*route, name))
+
+    def _running(self, frame: FrameType) -> list[FunctionType]:
+        """One decorator's wrappers share their code, and differ in their closures."""
+        free = frame.f_locals if frame.f_code.co_freevars else {}
+        return [
+            function
+            for function in self._functions[frame.f_code]
+            if function.__globals__ is frame.f_globals
+            and all(_contents(cell(function, name)) is free.get(name, ABSENT) for name in frame.f_code.co_freevars)
+        ]
+
+    def _search(self, frame: FrameType, names: list[str] | None) -> list[FunctionType]:
+        """Finds a method that Python called itself, such as a constructor or an operator, in the classes seen."""
+        for cls in [owner for owner in self._owners if isinstance(owner, type)]:
+            for name in names or {name for base in cls.__mro__ for name in vars(base)}:
+                if any(_leads_to(value, frame.f_code) for value in self.watcher.defined(cls, name)):
+                    self.definitions(cls, name)
+        return self._running(frame)
+
+
+def _leads_to(value: Any, code: CodeType, depth: int = 4) -> bool:
+    if type(value) is FunctionType:
+        held = [] if is_followed(value) else [_contents(one) for one in value.__closure__ or ()]
+        return value.__code__ is code or (depth > 0 and any(_leads_to(one, code, depth - 1) for one in held))
+    return any(_leads_to(getattr(value, name), code, depth) for name in WRAPPERS.get(type(value), ()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _inner_code(code: CodeType) -> list[CodeType]:
+    direct = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return direct + [inner for one in direct for inner in _inner_code(one)]
+
+
+def _table(owner: Any) -> Any:
+    return vars(owner) if isinstance(owner, type | threading.local) else next(iter(own_tables(owner)), {})
+
+
+def _has(owner: Any, name: str) -> bool:
+    if isinstance(owner, type):
+        return any(name in vars(base) for base in owner.__mro__)
+    return name == "get" if isinstance(owner, contextvars.ContextVar) else name in _table(owner)
+
+
+def _contents(holder: Any) -> Any:
+    try:
+        return holder.cell_contents
+    except ValueError:  # not assigned yet
+        return ABSENT
+
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT

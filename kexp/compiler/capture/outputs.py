@@ -1,0 +1,92 @@
+"""What a traced call leaves behind, as steps: the objects that it returns, and its changes to its arguments."""
+
+import enum
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from kexp.compiler.capture.arguments import plain_keys
+from kexp.compiler.capture.attributes import Watched, Watcher
+from kexp.compiler.capture.object_state import changes
+from kexp.compiler.ir import Step, Untraceable
+from kexp.runtime.code import LITERALS
+from kexp.runtime.routes import CONTAINERS, own_tables, route_text
+
+NATIVE_MODULES = ("builtins", "collections", "_thread")  # whose classes keep state outside of `vars`
+
+
+def outcome(watcher: Watcher, returned: Any) -> tuple[Any, list[Step]]:
+    """The result, and the writes."""
+    builder = _Builder(watcher)
+    return builder.encode(returned), [
+        step for watched in list(watcher.watched.values()) for step in builder.writes(watched)
+    ]
+
+
+class _Builder:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher, self.recording = watcher, watcher.recording
+        self._built: dict[int, tuple[Any, Step]] = {}  # with the object, which keeps its id its own
+
+    def encode(self, value: Any) -> Any:
+        """The step or the constant that gives this value again."""
+        if isinstance(value, (torch.Tensor, *LITERALS)):
+            return self.recording.encode(value)
+        if watched := self.watcher.watched.get(id(value)):
+            source = watched.source
+            if isinstance(source, Step):
+                return source
+            if any(isinstance(key, tuple) and key[0] in ("class", "call") for key in source):
+                raise Untraceable(f"returns {route_text(source)}")
+            return self.recording.add(Step("bound", detail=("value", source)))
+        if isinstance(value, enum.Enum):
+            if value.name not in type(value).__members__:
+                raise Untraceable(f"returns {value!r}, which has no name")
+            return self.recording.add(Step("python", "{}[{}]", (self.encode(type(value)), value.name)))
+        if isinstance(value, type):
+            return self.watcher.arguments.class_step(value)
+        if id(value) not in self._built:
+            self._built[id(value)] = value, self.recording.add(Step("python", *self._construction(value)))
+        return self._built[id(value)][1]
+
+    def writes(self, watched: Watched) -> list[Step]:
+        source, found = watched.source, []
+        for table, copy in watched.before:
+            keys, is_items = changes(table, copy), table is watched.value
+            if not isinstance(source, Step):
+                if keys:
+                    raise Untraceable(f"changes {route_text((*source, keys[0]))}")
+            elif isinstance(table, list):
+                found += [Step("write", "{}[:] = {}", (source, self._parts(table)))] if keys else []
+            elif list(table)[: len(copy)] != list(copy):
+                raise Untraceable(f"deletes or moves a part of a {type(watched.value).__name__}")
+            # An attribute that was given the value that it had may have another on the next call.
+            elif entries := {
+                key: table[key] for key in table if key in keys or (not is_items and key in watched.written)
+            }:
+                statement = "{}.update({})" if is_items else "vars({}).update({})"
+                found.append(Step("write", statement, (source, self._parts(entries))))
+        return found
+
+    def _construction(self, value: Any) -> tuple[str, tuple[Any, ...]]:
+        cls = type(value)
+        if cls in CONTAINERS:
+            return "{}", (self._parts(value),)
+        if isinstance(value, tuple) and not any(own_tables(value)):
+            return "{}(*{})" if hasattr(cls, "_make") else "{}({})", (
+                self.watcher.arguments.class_step(cls),
+                self._parts(value),
+            )
+        natives = {base for base in cls.__mro__ if base.__module__ in NATIVE_MODULES} - {object, dict, OrderedDict}
+        slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+        if not own_tables(value) or natives or slots or callable(value):
+            raise Untraceable(f"makes a {cls.__name__}, which cannot be made again")
+        items = [self._parts(value)] if isinstance(value, dict) else []
+        parts = (self.watcher.arguments.class_step(cls), self._parts(own_tables(value)[0]), *items)
+        return f"rebuild({', '.join(['{}'] * len(parts))})", parts
+
+    def _parts(self, container: Any) -> Any:
+        if isinstance(container, dict):
+            return dict(zip(plain_keys(container), map(self.encode, container.values()), strict=True))
+        return (list if isinstance(container, list) else tuple)(map(self.encode, container))

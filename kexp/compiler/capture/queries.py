@@ -1,0 +1,137 @@
+"""Stand-ins that the traced code gets for a moment, to show which key it looks up or which question it asks."""
+
+import functools
+import logging
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kexp.compiler.capture.namespaces import CACHED_FUNCTION
+from kexp.compiler.ir import Step, Untraceable
+from kexp.compiler.shapes import Size
+from kexp.runtime.code import LITERALS, is_library, module_name
+from kexp.runtime.routes import ABSENT, Route, route_text
+
+if TYPE_CHECKING:
+    from kexp.compiler.capture.attributes import Watcher
+
+LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+
+
+def is_query(watcher: "Watcher", value: Any) -> bool:
+    """A function whose answer depends on what cannot be watched: a setting of torch, or a cache."""
+    return _is_cached(value) or id(value.__func__ if type(value) is MethodType else value) in watcher.queries
+
+
+def query(watcher: "Watcher", function: Callable[..., Any], route: Route) -> Callable[..., Any]:
+    """Each call of the result becomes a guard, which makes the same call and expects the same answer."""
+
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        with watcher.unseen():
+            args, kwargs = _fixed(args), {name: _fixed(value) for name, value in kwargs.items()}
+            stored = functools.partial(_stored, watcher, route)
+            step = ("call", tuple(map(stored, args)), tuple((name, stored(value)) for name, value in kwargs.items()))
+            result = function(*args, **kwargs)
+            if _is_cached(function) and _can_call_again(watcher, [*args, *kwargs.values()], result):
+                bound = watcher.recording.add(Step("bound", detail=("value", route)))
+                watcher.recording.check("exactly({}(*{}, **{}), {})", bound, args, kwargs, result)
+            else:
+                watcher.guarded[*route, step] = None
+                watcher.answer(result, (*route, step), again=function(*args, **kwargs))
+            return result
+
+    return ask
+
+
+def _is_cached(function: Any) -> bool:
+    return type(function.__func__ if type(function) is MethodType else function) is CACHED_FUNCTION
+
+
+def _can_call_again(watcher: "Watcher", arguments: list[Any], result: Any) -> bool:
+    """Whether the flat forward can make the call, so that one such as `warn_once` runs only on its own branch.
+
+    A CUDA graph would not repeat it, so there it must have no answer to check.
+    """
+    on_cpu = all(device.type == "cpu" for device in watcher.recording.devices)
+    return all(type(value) in LITERALS for value in (*arguments, result)) and (on_cpu or result is None)
+
+
+def logger_method(watcher: "Watcher", logger: Any, route: Route, name: str) -> Callable[..., Any] | None:
+    """A message at a level that is switched off is no effect, as long as that level stays off."""
+    if not isinstance(logger, logging.Logger) or (name not in LOG_LEVELS and name != "isEnabledFor"):
+        return None
+    is_enabled = query(watcher, logger.isEnabledFor, (*route, ("attribute", "isEnabledFor")))
+    watcher.guarded[*route, ("own", name)] = None
+
+    def log(*_: Any, **__: Any) -> None:
+        if is_enabled(LOG_LEVELS[name]):
+            with watcher.unseen():
+                raise Untraceable(f"logs through {route_text(route)}")
+
+    return is_enabled if name == "isEnabledFor" else log
+
+
+class Lookup:
+    """For a dict of which the code is about to read one entry. A registry may then grow without failing a guard."""
+
+    def __init__(self, table: dict[Any, Any], read: Callable[[Any], Any]) -> None:
+        self._table, self._read = table, read
+
+    def get(self, key: Any, *default: Any) -> Any:
+        self._read(key)
+        return self._table.get(key, *default)
+
+    def __getitem__(self, key: Any) -> Any:
+        self._read(key)
+        return self._table[key]
+
+    def __contains__(self, key: Any) -> bool:
+        self._read(key)
+        return key in self._table
+
+
+class _OwnLookup:
+    def __init__(self, get: Callable[..., Any]) -> None:
+        self.get = get
+
+
+def lookup(watcher: "Watcher", table: Any, route: Route, method: str) -> Any:
+    """A stand-in for a dict on which `method` is about to be called. None where all of the dict must be guarded."""
+    if type(table) is dict:
+
+        def read(key: Any) -> None:
+            with watcher.unseen():
+                try:
+                    stored = _stored(watcher, route, key := _fixed(key))
+                except Untraceable:
+                    watcher.state(table, route)
+                else:
+                    watcher.held(table.get(key, ABSENT), (*route, ("item", stored)))
+
+        return Lookup(table, read)
+    if isinstance(table, dict) and method == "get" and not is_library(module_name(type(table).get)):
+        return _OwnLookup(query(watcher, table.get, (*route, ("attribute", "get"))))
+    return None
+
+
+def _fixed(value: Any) -> Any:
+    if type(value) in (tuple, torch.Size):
+        return tuple(map(_fixed, value))
+    return int(value) if type(value) is Size else value
+
+
+def _stored(watcher: "Watcher", route: Route, value: Any) -> Any:
+    """An argument as `Values` reads it back."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is tuple:
+        return "tuple", tuple(_stored(watcher, route, item) for item in value)
+    if type(value) is torch.device:
+        return "device", str(value)
+    if type(value) is torch.dtype:
+        return "dtype", str(value).removeprefix("torch.")
+    if watcher.knows(value) and not isinstance(value, torch.Tensor):
+        return "route", watcher.route(value)
+    raise Untraceable(f"hands a {type(value).__name__} to {route_text(route)}, whose answer cannot be guarded")

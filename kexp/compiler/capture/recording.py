@@ -1,0 +1,200 @@
+"""The steps of a trace so far, and which step each live tensor stands for."""
+
+import numbers
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kexp.compiler.capture.aliasing import OVERLAPPING, Aliases, may_skip_copy
+from kexp.compiler.ir import Step, Untraceable
+from kexp.compiler.shapes import Size, Sizes
+from kexp.runtime.code import LITERALS
+from kexp.runtime.flat import is_plain
+from kexp.runtime.routes import Route
+
+GIVEN = ("python", "weight")  # the kinds of step whose tensors are the caller's
+OF_OBJECT = "of the object"  # marks the checks that read more of a tensor than its sizes and values
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    if not is_plain(tensor):
+        raise Untraceable("uses a tensor that is sparse, nested, of a subclass, or not stored as its values")
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@dataclass
+class Original:
+    """The call behind a step, as the model spelled it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    returns_input: bool = False  # the very object, at any size
+    is_edit: bool = False  # in place, so the result keeps the strides of the first input
+
+
+@dataclass
+class _Binding:
+    tensor: weakref.ref[torch.Tensor]
+    step: Step
+    edits: tuple[int, int]  # of its memory when it was bound: those that were traced, and those that torch counted
+    identity: Step  # the earliest step whose result may be this very object, in the original code
+    may_overlap: bool = False  # several of its elements may have one address
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.sizes = Sizes(self.steps)
+        self.site: Route = ()
+        self.devices: dict[torch.device, None] = {}
+        self.aliases = Aliases()
+        self.originals: dict[Step, Original] = {}
+        self.strides: dict[Step, tuple[int, ...]] = {}  # in the example
+        self.inference_steps: set[Step] = set()  # whose results are inference tensors in any caller's mode
+        self.given_steps: set[Step] = set()  # whose memory may be an argument's or a weight's
+        self._tensors: dict[int, _Binding] = {}
+        self._from_floats: set[Step] = set()
+
+    def close(self) -> None:
+        """`torch.utils.swap_tensors` refuses a tensor that is referred to weakly."""
+        self._tensors.clear()
+
+    def add(self, step: Step) -> Step:
+        step.site = self.site
+        self.steps.append(step)
+        if not self._from_floats.isdisjoint(step.inputs):
+            self._from_floats.add(step)
+        return step
+
+    def check(self, condition: str, *args: Any) -> None:
+        self.add(Step("check", condition, args))
+
+    def bind(self, tensor: torch.Tensor, step: Step) -> None:
+        """From now on the tensor stands for the step. Where no rule gave the step a shape, its sizes are symbols."""
+        require_plain(tensor)
+        step.dtype, step.was_contiguous = tensor.dtype, tensor.is_contiguous()
+        self.strides[step] = tensor.stride()
+        if (memory := self.aliases.memory(tensor)).is_given:
+            self.given_steps.add(step)
+        elif memory.is_inference:
+            self.inference_steps.add(step)
+        if step.kind in ("python", "call"):
+            step.shape = self.sizes.declare(step, tensor.shape)
+        if tuple(map(self.sizes.hint, step.shape)) != tensor.shape:
+            raise Untraceable(f"calls {step.function.__name__} in a way that kexp does not follow")
+        self.devices[tensor.device] = None
+        identity = self._tensors[id(tensor)].identity if self.knows(tensor) else step
+        self._tensors[id(tensor)] = _Binding(weakref.ref(tensor), step, self._edits(tensor), identity)
+
+    def bind_result(
+        self, result: torch.Tensor, step: Step, name: str, inputs: list[torch.Tensor], keywords: dict[str, Any]
+    ) -> torch.Tensor:
+        """Returns what the traced code is to get: a tensor stands for one step, so it is never one of the inputs."""
+        require_plain(result)
+        same = result if self.knows(result) else None
+        if same is None and inputs and may_skip_copy(name, keywords, inputs[0], result):
+            self.aliases.join(result, same := inputs[0])
+        result = result.detach() if result is same else result
+        self.bind(result, self.add(step))
+        binding, memory = self._tensors[id(result)], self.aliases.memory(result)
+        if same is not None:
+            binding.identity = self._tensors[id(same)].identity
+        if name != "contiguous":
+            viewed = [self._tensors[id(x)] for x in inputs if self.aliases.memory(x) is memory]
+            binding.may_overlap = name in OVERLAPPING or any(other.may_overlap for other in viewed)
+        return result
+
+    def begin_edit(self, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
+        """Refuses an in-place call that a copy cannot stand in for. Every other view of the memory becomes stale."""
+        memory = self.aliases.memory(tensor)
+        if memory.is_given:
+            raise Untraceable("changes an argument or a weight in place, or what may be a view of one")
+        if memory.is_inference and not self.aliases.in_inference_mode:
+            raise Untraceable("changes an inference tensor in place, outside of inference mode")
+        if self._tensors[id(tensor)].may_overlap:
+            raise Untraceable("changes an expanded tensor in place")
+        if any(other is not tensor and self.aliases.memory(other) is memory for other in inputs):
+            raise Untraceable("changes a tensor in place while it reads a view of it")
+        memory.edits += 1
+
+    def _edits(self, tensor: torch.Tensor) -> tuple[int, int]:
+        return self.aliases.memory(tensor).edits, version(tensor)
+
+    def weight(self, tensor: torch.Tensor, route: Route) -> torch.Tensor:
+        """A tied weight gets a tensor of its own for each route, so that the forward still holds once it is untied."""
+        if self.knows(tensor):
+            tensor = torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad and not tensor.is_inference())
+        self._give(tensor, self.add(Step("weight", shape=tuple(tensor.shape), detail=route)))
+        return tensor
+
+    def argument(self, tensor: torch.Tensor, step: Step) -> None:
+        if self.knows(tensor):
+            self.check("{} is {}", step, self.step(tensor))
+        else:
+            self._give(tensor, step)
+            step.detail = tensor.device
+
+    def _give(self, tensor: torch.Tensor, step: Step) -> None:
+        require_plain(tensor)
+        self.aliases.memory(tensor).is_given = True
+        self.bind(tensor, step)
+        step.example = tensor
+        if tensor.is_floating_point():
+            self._from_floats.add(step)
+
+    def require_given_unchanged(self) -> None:
+        """Code that the tracer cannot see into, such as TorchScript, may have edited one after its last use."""
+        for step in self.steps:
+            if step.example is not None and self._edits(step.example) != self._tensors[id(step.example)].edits:
+                raise Untraceable("changes an argument or a weight in place")
+
+    def compares_identity(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        """Holds the trace to calls in which `a is b` has the answer that it has now."""
+        if a is b:
+            return
+        steps = [self.step(a), self.step(b)]
+        first, second = (self._tensors[id(x)].identity for x in (a, b))
+        if all(step.kind == "python" for step in steps):
+            self.check("{} is not {}", *steps)
+        elif first is second or (first.kind in GIVEN and second.kind in GIVEN):
+            raise Untraceable("asks whether two tensors are one object, which they may be")
+
+    def check_object(self, tensor: torch.Tensor, condition: str, *args: Any) -> None:
+        """Only the caller's tensors can be parameters, or have Python attributes that the traced code did not set."""
+        self.step(tensor)
+        if (identity := self._tensors[id(tensor)].identity).kind in GIVEN:
+            self.add(Step("check", condition, (identity, *args), detail=OF_OBJECT))
+
+    def is_computed(self, step: Step) -> bool:
+        """Whether its values depend on floating-point weights or arguments, as those of masks and token ids do not."""
+        return step in self._from_floats
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._tensors and self._tensors[id(tensor)].tensor() is tensor
+
+    def step(self, tensor: torch.Tensor) -> Step:
+        if not self.knows(tensor):
+            raise Untraceable("uses a tensor that is neither an argument nor an attribute")
+        binding = self._tensors[id(tensor)]
+        if self._edits(tensor) != binding.edits:
+            raise Untraceable("changes a tensor through a view of it")
+        step = binding.step
+        step.shape = tuple(map(self.sizes.resolve, step.shape))
+        return step
+
+    def encode(self, value: Any) -> Any:
+        if type(value) is Size:
+            return self.sizes.resolve(value.dim)
+        if isinstance(value, torch.Tensor):
+            return self.step(value)
+        if type(value) in (*LITERALS, torch.memory_format, torch.layout) or value is Ellipsis:
+            return value
+        if isinstance(value, numbers.Real):  # NumPy's
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        raise Untraceable(f"hands a {type(value).__name__} to torch, or returns one")

@@ -1,0 +1,209 @@
+"""Runs a model's workload, and traces each of its modules on every kind of call that it gets."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from kexp.compiler.capture.recording import Recording
+from kexp.compiler.capture.tracing import Trace, is_decorated, parameters, trace
+from kexp.compiler.ir import Untraceable, leaves
+from kexp.errors import KexpError
+from kexp.runtime.code import LITERALS
+from kexp.runtime.facts import runs_own_forward
+from kexp.runtime.model import structure
+from kexp.runtime.override import stand_in
+from kexp.runtime.regions import by_name
+from kexp.runtime.routes import Route
+
+Call = tuple[Sequence[Any], Mapping[str, Any]] | Callable[[nn.Module], object]
+
+SIZES = ("leaf", "layer", "model")  # a layer is any module that holds no stack of alike ones
+MAX_TRACES = 16  # of one region: a call that misses them all tries each in turn
+
+
+@dataclass
+class Region:
+    path: str
+    size: str
+    parameters: list[str]
+    traces: list[Trace] = field(default_factory=list)  # none of which serves another's call
+
+
+@dataclass
+class Example:
+    """A call of a region that no traced region surrounds. Its trace keeps the arguments."""
+
+    call: int  # the index in `calls`
+    path: str
+    trace: Trace
+    repeats: int = 1
+
+
+@dataclass(frozen=True)
+class Regions:
+    regions: list[Region]
+    refused: dict[str, str]  # by the module's path: why some call of it cannot be a flat forward
+    examples: list[Example]
+    structure: dict[str, str]
+
+
+def route_of(path: str) -> Route:
+    return tuple(path.split(".")) if path else ()
+
+
+def find_regions(model: nn.Module, calls: Sequence[Call]) -> Regions:
+    """A call is the model's `(args, kwargs)`, or a function that runs a workload on it. The model is left as it was."""
+    if model.training:
+        raise KexpError("The model is in training mode, in which kexp's kernels never run; call its eval() first.")
+    finder = _Finder(model)
+    with finder.listening(), torch.no_grad():
+        for finder.call, call in enumerate(calls):
+            call(model) if callable(call) else model(*call[0], **call[1])
+    regions = [finder.regions[path] for path, _ in model.named_modules() if path in finder.regions]
+    traced = [region for region in regions if region.traces]
+    return Regions(traced, finder.refused, finder.examples, structure(model))
+
+
+@dataclass
+class _Kind:
+    """Calls of one module that look alike."""
+
+    tries: int
+    traced: bool = False
+    example: Example | None = None
+
+
+class _Finder:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.call = model, 0
+        self.regions: dict[str, Region] = {}
+        self.refused: dict[str, str] = {}
+        self.examples: list[Example] = []
+        self._kinds: dict[tuple[Any, ...], _Kind] = {}
+        self._recording: Recording | None = None
+        self._surrounded = False
+        self._running: list[tuple[str, Trace]] = []  # the calls under way that have just been traced
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        modules = {path: module for path, module in self.model.named_modules() if runs_own_forward(module)}
+        earlier = {path: vars(module).get("forward") for path, module in modules.items()}
+        for path, module in modules.items():
+            module.forward = stand_in(module, self._listener(path, parameters(module)))
+        try:
+            yield
+        finally:
+            for path, module in modules.items():
+                del module.forward
+                if earlier[path] is not None:
+                    module.forward = earlier[path]
+
+    def _listener(self, path: str, names: list[str]) -> Callable[..., Any]:
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            recording, surrounded, depth = self._recording, self._surrounded, len(self._running)
+            if recording is None:
+                self._surrounded = self._visit(path, module, names, args, kwargs) or surrounded
+            else:
+                site, recording.site = recording.site, route_of(path)
+            try:
+                return type(module).forward(module, *args, **kwargs)
+            finally:
+                self._surrounded = surrounded
+                del self._running[depth:]
+                if recording is not None:
+                    recording.site = site
+
+        return forward
+
+    def _visit(self, path: str, module: nn.Module, names: list[str], args: Any, kwargs: Any) -> bool:
+        """Traces the call unless enough like it have been. Returns whether calls of its kind can be traced."""
+        arguments = by_name(names, args, kwargs)
+        values = leaves(arguments.values())
+        if any(isinstance(value, torch.Tensor) and value.is_nested for value in values):
+            self._withdraw()
+            return False
+        key: tuple[Any, ...] = (path, is_decorated(module) and len(args), *arguments, *map(_sketch, values))
+        if not self._surrounded:
+            key += (self.call, next((value.shape for value in values if isinstance(value, torch.Tensor)), None))
+        # An object such as a cache may be empty on one call and filled on the next.
+        stateful = any(not isinstance(value, (torch.Tensor, *LITERALS)) for value in values)
+        kind = self._kinds.setdefault(key, _Kind(tries=2 if stateful else 1))
+        if not kind.tries:
+            if kind.example:
+                kind.example.repeats += 1
+            return kind.traced
+        kind.tries -= 1
+        try:
+            traced = self._trace(path, module, args, kwargs)
+        except Untraceable as refusal:
+            self.refused.setdefault(path, f"it {refusal}")
+            kind.traced, kind.example = False, None
+            return False
+        kind.traced = True
+        region = self.regions.setdefault(path, Region(path, _size(module), names))
+        if not self._surrounded:
+            self.examples.append(example := Example(self.call, path, traced))
+            kind.example = example
+        is_new = self._keep(region, traced, is_example=not self._surrounded)
+        if is_new and module is self.model and is_decorated(module) and not stateful:
+            with contextlib.suppress(Untraceable):
+                self._keep(region, self._trace(path, module, *_respelled(names, args, kwargs)), is_example=False)
+        return True
+
+    def _trace(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Trace:
+        recording = self._recording = Recording()
+        recording.site = route_of(path)
+        try:
+            return contextvars.copy_context().run(trace, module, args, kwargs, recording, type(self.model).__module__)
+        finally:
+            self._recording = None
+            recording.close()
+
+    def _keep(self, region: Region, traced: Trace, is_example: bool) -> bool:
+        """False where an earlier trace handles the same calls."""
+        self._running.append((region.path, traced))
+        if not is_example:
+            for step in traced.graph.steps:
+                step.example = None
+        if any(earlier.serves(traced) for earlier in region.traces):
+            return False
+        region.traces = [*(earlier for earlier in region.traces if not traced.serves(earlier)), traced][:MAX_TRACES]
+        return True
+
+    def _withdraw(self) -> None:
+        """torch's encoder drops padding through nested tensors, but not while it is traced, so the traces differ."""
+        for path, traced in self._running:
+            self.refused.setdefault(path, "it uses nested tensors")
+            self.regions[path].traces = [other for other in self.regions[path].traces if other is not traced]
+
+
+def _respelled(names: list[str], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The same call in the other usual way: people write both `model(ids)` and `model(input_ids=ids)`."""
+    if args:
+        return (), by_name(names, args, kwargs)
+    first = [name for name in names[:1] if name in kwargs]
+    return [kwargs[name] for name in first], {name: kwargs[name] for name in kwargs if name not in first}
+
+
+def _sketch(value: Any) -> Any:
+    """What code usually branches on: a length of 1, and whether a mask hides anything."""
+    if not isinstance(value, torch.Tensor):
+        return value if isinstance(value, LITERALS) else type(value)
+    if value.layout is not torch.strided:
+        return value.layout
+    return value.dtype, *(size == 1 for size in value.shape[1:]), value.is_floating_point() or bool(value.all())
+
+
+def _size(module: nn.Module) -> str:
+    if not module._modules:
+        return "leaf"
+    for inner in module.modules():
+        stacked = [type(child) for child in inner.children() if child._modules]
+        if isinstance(inner, nn.ModuleList | nn.Sequential) and len(stacked) > len(set(stacked)):
+            return "model"
+    return "layer"

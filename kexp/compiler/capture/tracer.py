@@ -1,0 +1,327 @@
+"""Records the torch calls of a forward as steps, while they run on real tensors with symbolic sizes."""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kexp.compiler.capture import shape_rules
+from kexp.compiler.capture.aliasing import CASTS
+from kexp.compiler.capture.fast_path import as_fast_path
+from kexp.compiler.capture.mutation import ReadOnly
+from kexp.compiler.capture.observers import serve_observers
+from kexp.compiler.capture.recording import OF_OBJECT, Original, Recording
+from kexp.compiler.ir import Graph, Step, Untraceable, leaves, mapped, steps_in
+from kexp.compiler.printer import function_name, is_operator, short_name
+from kexp.compiler.shapes import OF_SIZES, Size
+from kexp.runtime.flat import edited
+
+# What the checks on arguments and weights settle, or what cannot change a result.
+SETTLED = {
+    *("dtype", "device", "layout", "dim", "ndim", "ndimension", "element_size", "itemsize", "get_device", "type"),
+    *("is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested", "is_sparse"),
+    *("result_type", "hash"),
+}
+OF_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf"}  # settled for all but the caller's tensors and their views
+GUARDED = OF_AUTOGRAD | {"is_contiguous", "is_inference"}
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+READ_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias", "set_"}
+READ_STRIDES |= {"resize_", "resize_as_"}
+CHANGE_OBJECT = {"requires_grad_", "share_memory_", "rename_"}  # in place, but not in what a copy would keep
+VALUE_SHAPED = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
+IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "ipow", "imod", "iand", "ior", "ixor"}
+IN_PLACE_OPERATORS |= {"ilshift", "irshift"}
+CUT_KEYWORDS = {"dim", "chunks", "split_size", "split_size_or_sections"}
+ENTERED = "multi_head_attention_forward"  # written in Python, and worth seeing into
+ON_HOST = "on host"  # marks the calls that give Python a tensor's value
+
+
+def finish(tracer: "Tracer", result: Any) -> tuple[Graph, dict[sympy.Symbol, Any], tuple[Any, ...]]:
+    """The graph, what its declared symbols must equal, and what tells its control-flow path from another."""
+    recording = tracer.recording
+    sizes = recording.sizes
+
+    def resolve(leaf: Any) -> Any:
+        return sizes.resolve(leaf) if isinstance(leaf, sympy.Expr) else leaf
+
+    recording.require_given_unchanged()
+    for step in recording.steps:
+        step.args, step.kwargs, step.shape = mapped(resolve, (step.args, step.kwargs, step.shape))
+    for original in recording.originals.values():
+        original.args, original.kwargs = mapped(resolve, (original.args, original.kwargs))
+    device = next((device for device in recording.devices if device.type != "cpu"), torch.device("cpu"))
+    returned = steps_in([result, *(step.args for step in recording.steps if step.kind == "python")])
+    steps, result = serve_observers(recording, mapped(resolve, result))
+    returns_given = not recording.given_steps.isdisjoint(returned)
+    graph = Graph(_checks_first(steps), result, sizes.hints, device, returns_given).pruned()
+    known = {symbol: sizes.resolve(symbol) for symbol in sizes.known}
+    checks = [step for step in graph.steps if step.kind == "check" and step.detail is not OF_SIZES]
+    read = [(step.function, *map(_constant, leaves(step.args))) for step in checks]
+    given = [(step.dtype, len(step.shape), step.detail) for step in graph.steps if step.example is not None]
+    return graph, known, (tracer.course, read, given, len(sizes.hints))
+
+
+def _checks_first(steps: list[Step]) -> list[Step]:
+    """Each check of sizes moves up to where they become known, so that a call which misses has cost little."""
+    declared = {symbol: place for place, step in enumerate(steps) for symbol in step.declares}
+    places = {}
+    for place, step in enumerate(steps):
+        if step.detail is not OF_SIZES:
+            places[step] = place
+        elif symbols := sympy.Tuple(*step.args).free_symbols:
+            places[step] = max(declared[symbol] for symbol in symbols)
+    return sorted(places, key=places.__getitem__)
+
+
+def _constant(leaf: Any) -> Any:
+    return leaf.detail if isinstance(leaf, Step) else leaf
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording, self.sizes = recording, recording.sizes
+        self.course: list[str] = []
+        self.refusal: Untraceable | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            name, kwargs = short_name(func), kwargs or {}
+            if name != ENTERED:
+                return self._handle_outside_inference(func, name, args, kwargs)
+            if hasattr(torch.overrides, "redispatch_function"):
+                with self:
+                    result = torch.overrides.redispatch_function(func, types, args, kwargs)
+            else:
+                result = self._handle_outside_inference(func, name, args, kwargs)
+            with self:
+                return as_fast_path(*result)
+        except Untraceable as refusal:
+            self.refusal = refusal
+            raise
+        except Exception as error:  # the traced code may catch it, and no check says when it would be raised again
+            self.refusal = Untraceable(f"goes on after {func.__name__} raised {type(error).__name__}")
+            raise
+
+    def _handle_outside_inference(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Under inference mode torch would count no edits."""
+        if not torch.is_inference_mode_enabled():
+            return self._handle(func, name, args, kwargs)
+        self.recording.aliases.in_inference_mode = True
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return self._handle(func, name, args, kwargs)
+        finally:
+            self.recording.aliases.in_inference_mode = False
+
+    def _handle(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recording = self.recording
+        if name in ("shape", "size", "numel", "nelement", "len"):
+            return self._size(name, recording.step(args[0]).shape, *args[1:], *kwargs.values())
+        if name in SETTLED and (name != "type" or len(args) + len(kwargs) == 1):
+            return func(*args, **kwargs)
+        if name in GUARDED:
+            return self._guarded(func, name, args, kwargs)
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        _refuse_unrepeatable(name, kwargs, tensors)
+        recorded = mapped(recording.encode, (args, kwargs)) if tensors else None
+        if name == "setitem" or name in IN_PLACE_OPERATORS or name.endswith("_") or kwargs.get("inplace"):
+            if not args or not isinstance(args[0], Tensor):
+                raise Untraceable(f"calls {name}, which changes tensors in place")
+            return self._edit(func, name, args, kwargs, tensors)
+        result = self._run(func, name, args, kwargs, tensors)
+        if recorded is None and not isinstance(result, Tensor):
+            mapped(lambda leaf: self.sizes.fix(leaf.dim) if type(leaf) is Size else leaf, (args, kwargs))
+            return result
+        args, kwargs = recorded or mapped(recording.encode, (args, kwargs))
+        self._note(func, name, args, kwargs)
+        if isinstance(result, Tensor):
+            step = self._step(func, name, args, kwargs, tensors, result)
+            returns_input = step.kind == "same" and result is tensors[0]
+            recording.originals[step] = Original(func, args, kwargs, returns_input)
+            return recording.bind_result(result, step, name, tensors, kwargs)
+        if isinstance(result, tuple | list) and all(isinstance(x, Tensor | None) for x in result):
+            return self._several(func, name, args, kwargs, tensors, result)
+        return self._number(func, name, args, kwargs, result)
+
+    def _run(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        args, kwargs = mapped(self._hint, (args, kwargs))
+        if name == "data":
+            return args[0].detach()  # its edits must count
+        if not is_operator(func) and (name in shape_rules.RULES or name in CASTS or not tensors):
+            return func(*args, **kwargs)
+        with ReadOnly(name, tensors):
+            return func(*args, **kwargs)
+
+    def _note(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
+        if _is_random(name, args, kwargs):
+            raise Untraceable(f"calls {name}, which draws random numbers")
+        if torch.is_grad_enabled() or kwargs.get("requires_grad"):
+            raise Untraceable("computes gradients")
+        function_name(func)  # refuses what the forward could not name
+        self.course.append(name)
+
+    def _guarded(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A property that the forward reads again."""
+        step, value = self.recording.step(args[0]), func(*args, **kwargs)
+        if name in OF_AUTOGRAD and step not in self.recording.given_steps:
+            return value
+        if value is not None and type(value) is not bool:
+            raise Untraceable("computes gradients")
+        read = (
+            f"{{}}.{name}" if name in OF_AUTOGRAD else f"{{}}.{name}({''.join(f'{k}={v}' for k, v in kwargs.items())})"
+        )
+        condition = read if value else f"not {read}"
+        self.recording.add(Step("check", condition, (step,), detail=OF_OBJECT))
+        return value
+
+    def _hint(self, leaf: Any) -> Any:
+        return self.sizes.hint(leaf.dim) if type(leaf) is Size else leaf
+
+    def _size(self, name: str, shape: tuple[Any, ...], axis: int | None = None) -> Any:
+        if name == "len":
+            return self.sizes.fix(shape[0])
+        if name in ("numel", "nelement"):
+            return self.sizes.wrap(math.prod(shape))
+        return torch.Size(list(map(self.sizes.wrap, shape))) if axis is None else self.sizes.wrap(shape[axis])
+
+    def _step(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor], result: Tensor) -> Step:
+        if name == "squeeze":  # the rank of its result depends on the sizes
+            for axis in leaves((args[1:], kwargs)) or range(len(args[0].shape)):
+                self.sizes.compare((args[0].shape or (1,))[axis], "==", 1)
+        inputs = steps_in((args, kwargs))
+        if is_operator(func) or "memory_format" in kwargs:
+            return _call(func, args, kwargs)
+        if name in DROPOUTS | CASTS | {"detach", "data"} and _is_same(tensors[0], result):
+            return Step("same", func, args, kwargs, inputs[0].shape)
+        floats = result.is_floating_point() and bool(tensors) and all(x.is_floating_point() for x in tensors)
+        converts = floats and name in CASTS and result.dtype is not tensors[0].dtype
+        if converts and result.device == tensors[0].device:
+            return shape_rules.pointwise(self.sizes, Tensor.to, (inputs[0], result.dtype), {})
+        if floats and name in shape_rules.POINTWISE - CASTS and not _symbolic(args, kwargs):
+            return shape_rules.pointwise(self.sizes, func, args, kwargs)
+        if func is F.embedding:
+            return Step("lookup", func, args, kwargs, (*args[0].shape, args[1].shape[1]), may_raise=True)
+        if name in shape_rules.RULES and (floats or name in shape_rules.WITH_MASKS) and result.dim():
+            if name not in shape_rules.WITH_SIZES:
+                args, kwargs = self._fixed((args, kwargs))
+            rule = shape_rules.RULES[name]
+            if _accepts(rule, len(args), tuple(kwargs)) and (step := rule(self.sizes, *args, **kwargs)):
+                return step
+        return _call(func, args, kwargs)
+
+    def _fixed(self, tree: Any) -> Any:
+        return mapped(lambda leaf: self.sizes.fix(leaf) if isinstance(leaf, sympy.Expr) else leaf, tree)
+
+    def _edit(self, func: Any, name: str, given: Any, keywords: Any, tensors: list[Tensor]) -> Any:
+        """From now on the tensor stands for an edited copy of its value."""
+        recording, plain = self.recording, name[1:] if name in IN_PLACE_OPERATORS else name.removesuffix("_")
+        args, kwargs = mapped(recording.encode, (given, keywords))
+        self._note(func, plain, args, kwargs)
+        if plain in DROPOUTS:  # at inference it does nothing
+            return given[0]
+        recording.begin_edit(given[0], tensors)
+        given, keywords = mapped(self._hint, (given, keywords))
+        with ReadOnly(name, [x for x in tensors if x is not given[0]]):
+            result = func(*given, **keywords)
+        original = Original(edited, (func, *args), kwargs, is_edit=True)
+        step = None if is_operator(func) else self._out_of_place(func, plain, args, kwargs)
+        recording.originals[step := step or _call(edited, original.args, kwargs)] = original
+        recording.bind(given[0], recording.add(step))
+        return result
+
+    def _out_of_place(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Step | None:
+        x, operands = args[0], steps_in((args, kwargs))
+        function = func if kwargs.get("inplace") else getattr(Tensor, name, None)
+        alike = {step.dtype for step in operands} == {x.dtype} and x.dtype.is_floating_point
+        if name == "masked_fill" and not kwargs:
+            step = Step("shaped", Tensor.masked_fill, args, shape=x.shape)
+        elif alike and function and name in shape_rules.POINTWISE and not _symbolic(args, kwargs):
+            step = Step("pointwise", function, args, {k: v for k, v in kwargs.items() if k != "inplace"}, x.shape)
+        else:
+            return None
+        for operand in operands:
+            shape_rules.broadcast_to(self.sizes, operand.shape, x.shape)
+        return step
+
+    def _several(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor], result: Any) -> Any:
+        is_cut = name in ("split", "chunk", "unbind") and not is_operator(func) and set(kwargs) <= CUT_KEYWORDS
+        if is_cut and len(tensors) == 1 and all(x.is_floating_point() and x.numel() for x in result):
+            args, kwargs = self._fixed((args, kwargs))
+            given = args[1:] if name == "unbind" else args[2:]
+            axis = kwargs.get("dim", given[0] if given else 0)
+            steps = shape_rules.pieces(self.sizes, name, args[0], result, axis)
+            for index, step in enumerate(steps):
+                selected = Original(Tensor.select, (args[0], axis, index), {})
+                self.recording.originals[step] = (
+                    selected if name == "unbind" else Original(step.function, step.args, {})
+                )
+        else:
+            whole = self.recording.add(_call(func, args, kwargs))
+            self.recording.check("len({}) == {}", whole, len(result))
+            steps = [Step("call", operator.getitem, (whole, index)) for index in range(len(result))]
+        bind, pairs = self.recording.bind_result, zip(result, steps, strict=True)
+        return type(result)([x if x is None else bind(x, step, name, tensors, kwargs) for x, step in pairs])
+
+    def _number(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+        """A branch on a mask takes few ways, each of which can be traced. One on activations would rarely repeat."""
+        if any(map(self.recording.is_computed, steps_in((args, kwargs)))):
+            raise Untraceable(f"reads computed values in Python, through {name}")
+        if type(result) is not bool and (type(result) is not int or name != "item"):
+            raise Untraceable(f"reads a tensor in Python, through {name}")
+        step = self.recording.add(Step("call", func, args, kwargs, detail=ON_HOST, may_raise=True))
+        if type(result) is int:
+            return self.sizes.wrap(self.sizes.declare(step, [result])[0])
+        self.recording.check("{}" if result else "not {}", step)
+        return result
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Step:
+    """A call that passed on the example may raise on another, unless it takes constants alone or is a plain slice."""
+    varying = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Step | sympy.Expr)]
+    is_slice = function is Tensor.__getitem__ and len(varying) == 1
+    if is_slice:
+        parts = args[1] if isinstance(args[1], tuple) else args[1:]
+        is_slice = all(part is None or part is Ellipsis or type(part) is slice for part in parts)
+    return Step("call", function, args, kwargs, may_raise=is_operator(function) or (bool(varying) and not is_slice))
+
+
+def _refuse_unrepeatable(name: str, kwargs: Mapping[str, Any], tensors: list[Tensor]) -> None:
+    if name in READ_STRIDES or name in VALUE_SHAPED or name in CHANGE_OBJECT or kwargs.get("out") is not None:
+        raise Untraceable(f"calls {name}" + (" with `out`" if "out" in kwargs else ""))
+    if any(torch.is_autocast_enabled(device) for device in {x.device.type for x in tensors} - {"meta"}):
+        raise Untraceable("runs under autocast")
+
+
+def _symbolic(args: Any, kwargs: Any) -> list[sympy.Expr]:
+    return [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, sympy.Expr)]
+
+
+def _is_same(tensor: Tensor, result: Tensor) -> bool:
+    return result is tensor or (result.dtype is tensor.dtype and result.is_set_to(tensor))
+
+
+def _is_random(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """The generator's state shows this on the CPU. These are the usual ways on any device."""
+    if name in DROPOUTS:
+        return bool(kwargs.get("training", args[-1] is True) and kwargs.get("p", True))
+    if name == "scaled_dot_product_attention":
+        return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
+    return name.startswith("rand") or name in ("bernoulli", "multinomial", "normal", "uniform", "exponential")
+
+
+@functools.cache
+def _accepts(rule: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(rule).bind(None, *[None] * positional, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True

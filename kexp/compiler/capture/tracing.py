@@ -1,0 +1,156 @@
+"""Traces one call of a module, by running it on the real tensors with symbolic sizes.
+
+The forward that results has no effects until its last lines, so any of its checks may miss at any point: what depends
+on a mask's values or on a cache's length can be checked where the original code looked at it.
+"""
+
+import contextlib
+import contextvars
+import gc
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+
+from kexp.compiler.capture.attributes import Watcher
+from kexp.compiler.capture.bytecode import following
+from kexp.compiler.capture.outputs import outcome
+from kexp.compiler.capture.recording import Recording
+from kexp.compiler.capture.tracer import Tracer, finish
+from kexp.compiler.ir import Graph, Untraceable
+from kexp.compiler.shapes import OF_SIZES
+from kexp.runtime.code import LITERALS
+from kexp.runtime.facts import describe, obstacle
+from kexp.runtime.regions import by_name
+from kexp.runtime.routes import Route, Values, route_text
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    known: dict[sympy.Symbol, Any]  # what declared symbols must equal
+    arguments: tuple[str, ...]
+    positional: int | None  # how many of them were passed by position, where the traced code could tell
+    guards: dict[Route, str]
+    course: tuple[Any, ...]  # the same for two calls that took the same way through the code
+    devices: tuple[torch.device, ...]
+    home: str  # the Python module that defines the model's class
+
+    def serves(self, other: "Trace") -> bool:
+        """Whether the call that `other` traced passes this trace's checks."""
+        if self.course != other.course:
+            return False
+        hint, checks = other.graph.hint, [step for step in self.graph.steps if step.detail is OF_SIZES]
+        return hint(self.known) == hint(self.known.values()) and all(
+            eval(step.function.format(*hint(step.args)))  # comparisons of integers, as `Sizes` wrote them
+            for step in checks
+        )
+
+
+def parameters(module: nn.Module) -> list[str]:
+    listed = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [parameter.name for parameter in listed if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+
+def is_decorated(module: nn.Module) -> bool:
+    """Whether the forward's signature is borrowed, so that its code may see how each argument was passed."""
+    return any(hasattr(type(module).forward, name) for name in ("__wrapped__", "__signature__"))
+
+
+def trace(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], recording: Recording, home: str) -> Trace:
+    """Raises `Untraceable`. The module and the arguments are left as they were."""
+    _refuse_obstacle(module, [])
+    watcher, tracer, arguments = Watcher(recording), Tracer(recording), by_name(parameters(module), args, kwargs)
+    with torch.inference_mode(False), torch.no_grad():
+        with _undone(watcher):
+            with watcher.unseen():
+                _watch_call(watcher, module, arguments)
+            with tracer, following(watcher):
+                returned = type(module).forward(module, *args, **kwargs)
+            if refusal := tracer.refusal or watcher.refusal:  # the traced code caught it
+                raise refusal
+            if watcher.accident:
+                raise Untraceable(f"catches a {watcher.accident}")
+            with watcher.unseen():
+                result, writes = outcome(watcher, returned)
+                recording.steps.extend(writes)
+                _guard_outside_tensors(watcher)
+                outside = _guard_outside_modules(watcher, module)
+        values = Values(module)
+        guards = {route: describe(values[route]) for route in watcher.guarded}
+    _refuse_obstacle(module, outside)
+    if any(str(number) in repr(guards) for number in watcher.ids):
+        raise Untraceable("looks an object up by its id")
+    graph, known, course = finish(tracer, result)
+    positional = len(args) if is_decorated(module) else None
+    course = (sorted(arguments), positional, *course)
+    return Trace(graph, known, tuple(arguments), positional, guards, course, tuple(recording.devices), home)
+
+
+def _watch_call(watcher: Watcher, module: nn.Module, arguments: dict[str, Any]) -> None:
+    watcher.state(module, ())
+    watcher.namespaces.definitions(type(module), "forward")
+    watcher.state(torch, (("module", "torch"),))
+    watcher.state(Tensor, (("module", "torch"), "Tensor"))
+    for name in sorted(arguments, key=lambda name: not isinstance(arguments[name], Tensor)):
+        watcher.arguments.add(arguments[name], "arguments[{}]", name)
+    named = parameters(module)
+    if len(extra := [name for name in arguments if name not in named and type(arguments[name]) not in LITERALS]) > 1:
+        watcher.recording.check("[name for name in arguments if name in {}] == {}", extra, extra)  # their order
+
+
+def _refuse_obstacle(module: nn.Module, outside: list[nn.Module]) -> None:
+    if reason := obstacle(module, outside):
+        raise Untraceable(f"has {reason}".replace("has training", "is in training"))
+
+
+@contextlib.contextmanager
+def _undone(watcher: Watcher) -> Iterator[None]:
+    """Takes back what the traced code did, and refuses what of that a flat forward would not do."""
+    random_state, collects = torch.get_rng_state(), gc.isenabled()
+    gc.disable()  # a finaliser would look like code that the forward runs
+    try:
+        yield
+        if torch.is_grad_enabled():
+            raise Untraceable("leaves gradients switched on")
+        if not torch.equal(random_state, torch.get_rng_state()):
+            raise Untraceable("draws random numbers")
+        if dict(contextvars.copy_context()).keys() != dict(watcher.namespaces.context).keys() or any(
+            variable.get() is not value for variable, value in watcher.namespaces.context.items()
+        ):
+            raise Untraceable("sets a context variable")
+    except Untraceable:
+        raise
+    except Exception as error:  # the module may be anybody's
+        reason = watcher.refusal or f"raised {type(error).__name__} when traced: {error}".splitlines()[0]
+        raise Untraceable(str(reason)) from error
+    finally:
+        changed = watcher.namespaces.undo_stores()
+        watcher.restore()
+        torch.set_rng_state(random_state)
+        if collects:
+            gc.enable()
+    if changed:
+        raise Untraceable(f"changes {changed}")
+
+
+def _guard_outside_modules(watcher: Watcher, module: nn.Module) -> list[nn.Module]:
+    """Those that it uses and that are not its children, which its `eval()` does not reach."""
+    inside = set(module.modules())
+    outside = [one.value for one in watcher.watched.values() if isinstance(one.value, nn.Module)]
+    outside = [one for one in outside if one not in inside]
+    watcher.guarded |= {(*watcher.route(one), "training"): None for one in outside}
+    return outside
+
+
+def _guard_outside_tensors(watcher: Watcher) -> None:
+    """A global tensor is refused when it is used, unless it is a weight too, whose step it then stands for."""
+    for tensor, route in watcher.outside_tensors:
+        if watcher.recording.knows(tensor):
+            if (step := watcher.recording.step(tensor)).kind != "weight":
+                raise Untraceable(f"is given {route_text(route)}, which it also holds")
+            watcher.guarded[*route, ("is", step.detail)] = None

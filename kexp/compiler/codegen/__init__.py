@@ -1,0 +1,1 @@
+"""Writes a lowered graph as a flat forward, its kernels' sources and regions.json."""

@@ -1,0 +1,111 @@
+"""The C++ files behind a model's kernel calls. Sites that compute the same share one."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from kexp.compiler.passes.formulas import Formula, epilogue
+from kexp.compiler.passes.fusion import Product
+from kexp.families.cpp import render, row_search
+from kexp.families.cpp.matrix import attention, tuning
+from kexp.families.cpp.matrix.epilogue import PLAIN
+from kexp.families.cpp.matrix.layers import Layer, layer_sources
+from kexp.families.cpp.matrix.tiles import TILES
+from kexp.families.cpp.rope import rope_sources
+from kexp.families.cpp.sources import HERE
+from kexp.families.program.nodes import Plan
+from kexp.families.program.tracer import dtype_name
+from kexp.records import Candidate
+from kexp.runtime import prefetch
+
+Spec = dict[str, Any]  # what the runtime needs to bind a kernel
+
+TILE_NAMES = {tile.name: tile for tile in TILES}
+PREFETCH = (HERE / "templates/prefetch.cpp").read_text()
+USUAL_ROWS = 128  # at which an untuned kernel's parameters are chosen
+
+
+class Kernels:
+    """`chosen` has, by label, the candidate that won (of kexp's C++ only the parameters are used), or None."""
+
+    def __init__(self, chosen: Mapping[str, Candidate | None]) -> None:
+        self.chosen = chosen
+        # Every header, needed or not: builds are cached by all that lies beside a source, and so shared among models.
+        self.sources = {f"kernels/{path.name}": path.read_text() for path in sorted(HERE.glob("include/*.h"))}
+        self._files: dict[tuple[Any, ...], str] = {}
+        self.entries: dict[str, str] = {}  # by label: the promoted kernels that are called with tensors
+        for label, candidate in chosen.items():
+            if (
+                candidate
+                and candidate.family not in ("cpp", "compile")
+                and not any(".cpp" in name for name in candidate.sources)
+            ):
+                folder = f"promoted/{candidate.sha256[:16]}"
+                self.sources |= {f"{folder}/{name}": text for name, text in candidate.sources.items()}
+                self.entries[label] = f"{folder}/{candidate.entry}"
+
+    def wanted(self, label: str) -> bool:
+        """Whether kexp's C++ is to serve."""
+        return label not in self.chosen or getattr(self.chosen[label], "family", None) == "cpp"
+
+    def product(self, product: Product, dtype: torch.dtype, n: int) -> Spec:
+        tuned = self._tuned(tuning.tunings((USUAL_ROWS, n, product.depth), 1)[0], product.labels[0])
+        formula = product.formula
+        key = ("linear", dtype, tuned.tile, formula and (formula.text, formula.operands))
+        if key not in self._files:
+            layer = Layer("linear", (formula and epilogue(formula)) or PLAIN)
+            files = layer_sources(dtype_name(dtype), [layer], tuned, "")
+            self._add(key, "_".join(["linear", *(formula.names[:3] if formula else ())]), files, formula)
+        return {
+            "file": self._files[key],
+            "function": "run_linear",
+            "tile": tuned.tile.name,
+            "blocking": [tuned.block_rows, tuned.block_depth, tuned.split_rows],
+            "weights": product.weights,
+            "biases": product.biases,
+            "transposed": product.transposed,
+        }
+
+    def attention(self, label: str, dtype: torch.dtype) -> tuple[Spec, int]:
+        """With the number of keys in a block."""
+        params = self._params(label)
+        tile = TILE_NAMES[params.get("tile", TILES[0].name)]
+        if (key := ("attention", dtype, tile)) not in self._files:
+            self._add(key, "attention", attention.attention_sources(dtype_name(dtype), tile))
+        return {"file": self._files[key], "function": "run_attention"}, params.get("key_block", attention.KEY_BLOCKS[0])
+
+    def rope(self, label: str, dtype: torch.dtype) -> Spec:
+        tuned = self._tuned(render.Tuning(), label)
+        if (key := ("rope", dtype, tuned.lanes)) not in self._files:
+            self._add(key, "rope", rope_sources(dtype_name(dtype), False, tuned, "rope"))
+        return {"file": self._files[key], "function": "rope"}
+
+    def rows(self, formula: Formula, plan: Plan) -> Spec:
+        """Threads and stores stay as suits any number of rows, since a tuning knows only its own."""
+        usual = row_search.ranked(row_search.space(plan, [(USUAL_ROWS, formula.width)], 1))[0]
+        tuned, name = self._tuned(usual, formula.label), _identifier(formula.label.split()[0])
+        if (key := ("rows", formula, tuned)) not in self._files:
+            self._add(key, name, render.render(name, "the formula above", plan, tuned), formula)
+        return {"file": self._files[key], "function": f"{name}_rows"}
+
+    def _params(self, label: str) -> dict[str, Any]:
+        return candidate.params if (candidate := self.chosen.get(label)) else {}
+
+    def _tuned(self, usual: Any, label: str) -> Any:
+        params = {key: value for key, value in self._params(label).items() if hasattr(usual, key)}
+        return dataclasses.replace(usual, **params | ({"tile": TILE_NAMES[params["tile"]]} if "tile" in params else {}))
+
+    def _add(self, key: tuple[Any, ...], stem: str, files: dict[str, str], formula: Formula | None = None) -> None:
+        [text] = [text for name, text in files.items() if name.endswith(".cpp")]
+        text = "".join(f"// {line}\n" for line in (formula.text.splitlines() if formula else ())) + text
+        self._files[key] = file = f"kernels/{_identifier(stem)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.cpp"
+        self.sources[file] = text
+        self.sources[prefetch.FILE] = PREFETCH
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"\W+", "_", text, flags=re.ASCII)[:40]

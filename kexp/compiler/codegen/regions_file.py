@@ -1,0 +1,81 @@
+"""Writes regions.json, which says which flat forward serves which module, and under which guards."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kexp.compiler.capture.tracing import Trace
+from kexp.compiler.codegen.forward import Forward
+from kexp.runtime.bundle import FORMAT
+from kexp.runtime.code import INTERPRETER
+from kexp.runtime.facts import describe
+from kexp.runtime.plan import bound_with_modules, relative, with_modules
+from kexp.runtime.routes import Route, follow
+
+TORCH_MODULES = {"F": "torch.nn.functional", "torch": "torch"}  # by their names in a flat forward
+
+
+class Plan:
+    """The contents of regions.json. Modules whose forwards come out as the same text share one file."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, str] = {}  # by text
+        self._regions: dict[str, Any] = {}
+        self._variants: dict[str, int] = {}  # by their JSON
+        self._guards: dict[str, dict[Route, str]] = {}  # by the region's path
+
+    def add(self, path: str, parameters: list[str], trace: Trace, forward: Forward, graphed: bool) -> None:
+        rename = functools.partial(relative, trace.home)
+        guards = {with_modules(route, rename): text for route, text in trace.guards.items()} | _torch_guards(forward)
+        earlier = self._guards.setdefault(path, {})
+        if any(earlier.get(route, text) != text for route, text in guards.items()):
+            return  # the workload changed the model between two calls, and the first state is the one that is served
+        earlier |= guards
+        stem = re.sub(r"\W", "_", path, flags=re.ASCII)[-80:] or "model"
+        file = self.files.setdefault(forward.text, f"forwards/{len(self.files):02}_{stem}.py")
+        variant = {
+            "file": file,
+            "arguments": trace.arguments,
+            "kernel_calls": forward.kernel_calls,
+            **({"cuda_graph": True} if graphed else {}),
+            **({} if trace.positional is None else {"positional": trace.positional}),
+            "bound": bound_with_modules(forward.bound, rename),
+        }
+        number = self._variants.setdefault(json.dumps(variant), len(self._variants))
+        numbers = self._regions.setdefault(path, {"parameters": parameters, "variants": []})["variants"]
+        if number not in numbers:
+            numbers.append(number)
+
+    def text(self, structure: Mapping[str, str], kernels: list[str]) -> str:
+        """JSON with one entry a line."""
+        numbers: dict[tuple[Route, str], int] = {}  # alike regions have the same guards
+        regions = {
+            path: region | {"guards": [numbers.setdefault(guard, len(numbers)) for guard in self._guards[path].items()]}
+            for path, region in self._regions.items()
+        }
+        parts = {
+            "kernels": kernels,
+            "regions": regions,
+            "variants": list(map(json.loads, self._variants)),
+            "structure": structure,
+            "guards": list(numbers),
+        }
+        blocks = [f'"format": {FORMAT}', f'"interpreter": "{INTERPRETER}"']
+        for name, part in parts.items():
+            keyed = isinstance(part, Mapping)
+            lines = (
+                [json.dumps({key: part[key]})[1:-1] for key in part]
+                if isinstance(part, Mapping)
+                else map(json.dumps, part)
+            )
+            blocks.append(f'"{name}": {"{" if keyed else "["}\n  ' + ",\n  ".join(lines) + f"\n{'}' if keyed else ']'}")
+        return "{\n" + ",\n".join(blocks) + "\n}\n"
+
+
+def _torch_guards(forward: Forward) -> dict[Route, str]:
+    """A rewrite may call a function that the original code does not, and a patch of it must then change nothing."""
+    called = re.findall(r"\b(F|torch)\.(\w+)\(", forward.text)
+    routes = [(("module", TORCH_MODULES[module]), name) for module, name in called]
+    return {route: describe(follow(None, route)) for route in routes}

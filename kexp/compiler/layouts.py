@@ -1,0 +1,61 @@
+"""Where a value lies in memory. A view is then arithmetic on strides, and costs nothing when the forward runs."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kexp.compiler.ir import Dim, Step
+from kexp.compiler.shapes import equal, plain, quotient
+
+Dims = tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    base: str  # the variable of a tensor, whose address is in `{base}_at`
+    strides: Dims  # in elements
+    offset: Dim = 0
+    is_buffer: bool = False  # a kernel wrote it, so the forward chose its strides
+
+
+def dense_strides(shape: Dims) -> Dims:
+    return tuple(plain(math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+
+
+def is_dense(shape: Dims, strides: Dims) -> bool:
+    return all(dim == 1 or equal(a, b) for dim, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+
+
+def viewed(view: Step, layout: Layout) -> Layout | None:
+    """The layout of a view of a value that lies as `layout` says. None where it takes a copy."""
+    had = view.args[0].shape
+    match view.kind:
+        case "permute":
+            return replace(layout, strides=tuple(layout.strides[axis] for axis in view.args[1]))
+        case "narrow":
+            return replace(layout, offset=plain(layout.offset + view.args[2] * layout.strides[view.args[1]]))
+        case "expand":
+            kept = tuple(0 if dim == 1 else stride for dim, stride in zip(had, layout.strides, strict=True))
+            return replace(layout, strides=(0,) * (len(view.shape) - len(had)) + kept)
+        case "reshape":
+            strides = _reshaped(had, layout.strides, view.shape)
+            return None if strides is None else replace(layout, strides=strides)
+    return layout
+
+
+def _reshaped(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
+    """Each new axis must lie within one run of old axes that follow each other in memory."""
+    runs: list[tuple[Dim, Dim]] = []  # length and stride, outermost first
+    for dim, stride in zip(shape, strides, strict=True):
+        if dim != 1:
+            follows = runs and equal(runs[-1][1], dim * stride)
+            runs.append((dim * runs.pop()[0] if follows else dim, stride))
+    found, stride = [], 1
+    left: Dim = 1
+    for dim in reversed(wanted):
+        if dim != 1 and left == 1 and runs:
+            left, stride = runs.pop()
+        found.append(stride)
+        left, stride = quotient(left, dim), plain(stride * dim)
+        if left is None:
+            return None
+    return tuple(found[::-1]) if left == 1 and not runs else None

@@ -1,0 +1,1 @@
+"""Graph passes: they match patterns, and place and fuse kernels."""

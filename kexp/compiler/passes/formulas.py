@@ -1,0 +1,121 @@
+"""A group of elementwise steps and reductions as a PyTorch function, which the row tracer turns into a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from kexp.compiler.ir import Dim, Graph, Step
+from kexp.compiler.passes.recognition import KNOWN, Match, match_op
+from kexp.compiler.printer import call_text, short_name
+from kexp.compiler.shapes import equal
+from kexp.families import program
+from kexp.families.cpp.matrix.epilogue import Epilogue, trace_epilogue
+from kexp.families.program.leading import ALONG_LAST_AXIS
+from kexp.families.program.nodes import Plan
+
+
+def role(operand: Step, space: tuple[Dim, ...], graph: Graph) -> str | None:
+    """How a kernel over rows of `space` reads the operand. None for other broadcasts, and for strided tensors."""
+    shape = operand.shape
+    if len(shape) > len(space):
+        return None
+    if shape and equal(shape[-1], space[-1]) and graph.hint(shape) == graph.hint(space[-len(shape) :]):
+        is_vector = all(dim == 1 for dim in shape[:-1]) and any(dim != 1 for dim in space[:-1])
+        if not is_vector and set(graph.hint(space[: -len(shape)])) <= {1} and operand.kind != "weight":
+            return "element" if operand.was_contiguous or operand.kind == "narrow" else None
+    if all(dim == 1 for dim in shape):
+        return "scalar"
+    return "column" if all(dim == 1 for dim in shape[:-1]) and equal(shape[-1], space[-1]) else None
+
+
+def promotes_by_rank(step: Step) -> bool:
+    """A formula takes any tensor of one element as having no axes, and such a tensor would not widen the result."""
+    mixed = len({x.dtype for x in step.inputs}) > 1
+    return mixed and any(set(x.shape) == {1} for x in step.inputs)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Equal for all groups that compute the same, so that alike layers are traced once and share one kernel."""
+
+    text: str
+    operands: tuple[tuple[str, torch.dtype], ...]  # each one's role
+    width: int
+    names: tuple[str, ...]  # of its steps
+
+    @staticmethod
+    def of(members: Sequence[Step], roles: dict[Step, str], outputs: Sequence[Step], width: int) -> "Formula":
+        names = {step: f"{kind}{place}" for place, (step, kind) in enumerate(roles.items())}
+        lines = [f"def formula({', '.join(names.values())}):"]
+        for place, step in enumerate(members):
+            lines.append(f"    value{place} = {call_text(step, names.__getitem__)}")
+            names[step] = f"value{place}"
+        lines.append(f"    return {', '.join(names[step] for step in outputs)}")
+        operands = tuple((kind, step.dtype) for step, kind in roles.items() if step.dtype)
+        spelled = tuple(dict.fromkeys(short_name(step.function) for step in members))
+        return Formula("\n".join(lines), operands, width, spelled)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return _compiled(self.text)
+
+    @property
+    def label(self) -> str:
+        """Labels choose kernels, so only a formula that is an op has that op's."""
+        if match := recognise(self):
+            eps = f", eps {match.op.options['eps']:g}" if match.op.options else ""
+            return f"{match.op.name} {self.width}{eps}"
+        name = "+".join(self.names)
+        is_taken = any(name in names for names in KNOWN.values())
+        return f"{name}-like {self.width}" if is_taken else f"{name} {self.width}"
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        by_role = {"element": (3 if self.width != 3 else 5, self.width), "column": (self.width,), "scalar": ()}
+        return [by_role[kind] for kind, _ in self.operands]
+
+    def examples(self) -> list[torch.Tensor]:
+        return [torch.empty(shape, dtype=dtype) for shape, (_, dtype) in zip(self.shapes(), self.operands, strict=True)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> Callable[..., Any]:
+    names = {"torch": torch, "F": F}
+    exec(text, names)
+    return names["formula"]  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=1024)
+def row_plan(formula: Formula) -> Plan | None:
+    """None unless one pass of one kernel over the rows computes it."""
+    try:
+        plan = program.trace(formula.function, formula.examples())
+    except program.Untraceable:
+        return None
+    stage = plan.stages[0]
+    is_simple = len(plan.stages) == 1 and stage.sizes == ALONG_LAST_AXIS and not stage.numbers
+    return plan if is_simple and all(x.shape in ("shape", "(*shape[:-1], 1)") for x in plan.made) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def epilogue(formula: Formula) -> Epilogue | None:
+    """For a formula whose first operand is a product."""
+    try:
+        return trace_epilogue(formula.function, formula.examples())
+    except program.Untraceable:
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def recognise(formula: Formula) -> Match | None:
+    """The op that the formula is, with an order that counts the formula's own operands."""
+    if (plan := row_plan(formula)) is None:
+        return None
+    [stage] = plan.stages
+    if (match := match_op(stage.program, formula.width)) is None:
+        return None
+    return dataclasses.replace(match, order=tuple(plan.parameters.index(stage.tensors[place]) for place in match.order))

@@ -1,0 +1,216 @@
+"""Sizes that stay symbolic while a module runs on real tensors. Whatever is concluded from them becomes a check."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+
+from kexp.compiler.ir import Dim, Step
+
+OF_SIZES = "of sizes"  # marks the checks that compare sizes alone
+COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
+
+
+def plain(dim: Dim) -> Dim:
+    return int(dim) if isinstance(dim, sympy.Integer) else dim
+
+
+@functools.lru_cache(maxsize=4096)
+def difference(left: Dim, right: Dim) -> Dim:
+    return plain(sympy.expand(left - right))
+
+
+def equal(left: Dim, right: Dim) -> bool:
+    """Whether the two are the same whatever the symbols stand for."""
+    return left == right or difference(left, right) == 0
+
+
+def same_shape(left: tuple[Dim, ...], right: tuple[Dim, ...]) -> bool:
+    return len(left) == len(right) and all(map(equal, left, right))
+
+
+@functools.lru_cache(maxsize=4096)
+def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """None unless the division is exact whatever the symbols stand for."""
+    if divisor == 0:
+        return None
+    ratio = sympy.sympify(dividend) / divisor
+    if ratio.has(sympy.Add):
+        ratio = sympy.cancel(ratio)
+    return plain(ratio) if sympy.fraction(sympy.together(ratio))[1] == 1 else None
+
+
+def age(dim: Dim) -> int:
+    """Symbols are numbered as they are declared. A size is as old as its newest symbol."""
+    return -1 if isinstance(dim, int) else max(int(symbol.name[1:]) for symbol in dim.free_symbols)
+
+
+class Sizes:
+    """One trace's symbols. Every size of a tensor is a constant or is checked to be at least 1, so kernels need not."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.steps = steps
+        self.hints: dict[sympy.Symbol, int] = {}
+        self.known: dict[sympy.Symbol, Dim] = {}  # in terms of older ones; checked where the symbol is declared
+        self._checked: set[tuple[Any, ...]] = set()
+        self._positive: set[Dim] = set()
+
+    def declare(self, step: Step, values: Iterable[int]) -> tuple[Dim, ...]:
+        symbols = []
+        for value in values:
+            symbols.append(symbol := sympy.Symbol(f"s{len(self.hints)}"))
+            self.hints[symbol] = value
+            if value == 0 and step.dtype is not None:
+                self.known[symbol] = 0
+            elif step.dtype is not None:  # the forward checks it where it reads the shape
+                self._positive.add(symbol)
+        step.declares = tuple(symbols)
+        return tuple(map(self.resolve, symbols))
+
+    def integer(self, expression: str, args: tuple[Any, ...], value: int) -> Dim:
+        """A symbol for an integer that the forward computes in Python."""
+        self.steps.append(step := Step("python", expression, args))
+        return self.declare(step, [value])[0]
+
+    def resolve(self, dim: Dim) -> Dim:
+        while isinstance(dim, sympy.Expr) and not self.known.keys().isdisjoint(dim.free_symbols):
+            dim = dim.xreplace(self.known)
+        return plain(dim)
+
+    def hint(self, dim: Dim) -> int:
+        return dim if isinstance(dim, int) else int(dim.xreplace(self.hints))
+
+    def check(self, condition: str, *dims: Dim) -> None:
+        if (condition, *dims) not in self._checked:
+            self._checked.add((condition, *dims))
+            self.steps.append(Step("check", condition, dims, detail=OF_SIZES))
+
+    def is_positive(self, dim: Dim) -> bool:
+        """Whether it is in every call that passes the checks so far."""
+        if isinstance(dim := self.resolve(dim), int):
+            return dim > 0
+        return dim in self._positive or (bool(dim.args) and all(map(self.is_positive, dim.args)))
+
+    def require_positive(self, dim: Dim) -> None:
+        if not self.is_positive(dim):
+            self.check("{} > 0", dim := self.resolve(dim))
+            self._positive.add(dim)
+
+    def equate(self, left: Dim, right: Dim) -> Dim:
+        """Holds the trace to calls in which the two are equal, as they are now. Returns the older."""
+        left, right = sorted((self.resolve(left), self.resolve(right)), key=age)
+        if not equal(left, right):
+            newest = sympy.Symbol(f"s{age(right)}")
+            factor = quotient(right, newest)
+            solved = quotient(left, factor) if factor is not None and self.hint(factor) else None
+            if solved is not None and age(solved) < age(newest):
+                self.known[newest] = solved
+                if newest in self._positive:
+                    self.require_positive(solved)
+            else:
+                self.check("{} == {}", left, right)
+        return self.resolve(left)
+
+    def fix(self, dim: Dim) -> int:
+        """Holds the trace to this size's present value."""
+        return dim if isinstance(dim, int) else self.equate(dim, self.hint(dim))
+
+    def compare(self, left: Dim, sign: str, right: Dim) -> bool:
+        left, right = self.resolve(left), self.resolve(right)
+        holds = COMPARISONS[sign](self.hint(left), self.hint(right))
+        if sign in ("==", "!=") and holds == (sign == "=="):
+            self.equate(left, right)
+        elif not isinstance(difference(left, right), int):
+            opposite = {"==": "!=", "<": ">=", "<=": ">"}
+            self.check(f"{{}} {sign if holds else opposite[sign]} {{}}", left, right)
+        return holds
+
+    def floor_divide(self, left: Dim, right: Dim) -> Dim:
+        left, right = self.resolve(left), self.resolve(right)
+        if not self.is_positive(right):  # the division may cancel, or its error may be caught
+            self.compare(right, "==", 0)
+        value = self.hint(left) // self.hint(right)
+        if isinstance(left, int) and isinstance(right, int):
+            return value
+        exact = quotient(left, right)
+        return self.integer("({}) // ({})", (left, right), value) if exact is None else exact
+
+    def wrap(self, dim: Dim) -> Any:
+        """What the traced code gets in place of an int."""
+        dim = self.resolve(dim)
+        return dim if isinstance(dim, int) else Size(self, dim)
+
+
+def _symbolic(compute: Callable[[Sizes, Dim, Dim], Any], concrete: str) -> Callable[["Size", Any], Any]:
+    def method(self: "Size", other: Any) -> Any:
+        if isinstance(other, float):
+            return getattr(float(self), concrete)(other)
+        if not isinstance(other, int):
+            return NotImplemented
+        result = compute(self.sizes, self.dim, other.dim if type(other) is Size else int(other))
+        return result if isinstance(result, bool) else self.sizes.wrap(result)
+
+    return method
+
+
+def _concrete(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(*(one.sizes.fix(one.dim) if type(one) is Size else one for one in args))
+
+
+class Size(torch.SymInt):
+    """torch's argument parser accepts a SymInt as it is, and `isinstance(size, int)` holds as it would untraced."""
+
+    __class__ = int  # type: ignore[assignment]
+
+    def __init__(self, sizes: Sizes, dim: Dim) -> None:
+        self.sizes, self.dim = sizes, dim
+
+    def __repr__(self) -> str:
+        return repr(self.sizes.fix(self.dim))
+
+    def __deepcopy__(self, memo: Any = None) -> "Size":
+        return self
+
+    __copy__ = __pos__ = __deepcopy__
+
+    def __bool__(self) -> bool:
+        return self.sizes.compare(self.dim, "!=", 0)
+
+
+_SYMBOLIC: dict[str, Callable[[Sizes, Dim, Dim], Any]] = {
+    "add": lambda sizes, a, b: a + b,
+    "radd": lambda sizes, a, b: a + b,
+    "sub": lambda sizes, a, b: a - b,
+    "rsub": lambda sizes, a, b: b - a,
+    "mul": lambda sizes, a, b: a * b,
+    "rmul": lambda sizes, a, b: a * b,
+    "floordiv": lambda sizes, a, b: sizes.floor_divide(a, b),
+    "rfloordiv": lambda sizes, a, b: sizes.floor_divide(b, a),
+    "mod": lambda sizes, a, b: difference(a, b * sizes.floor_divide(a, b)),
+    "rmod": lambda sizes, a, b: difference(b, a * sizes.floor_divide(b, a)),
+    "eq": lambda sizes, a, b: sizes.compare(a, "==", b),
+    "ne": lambda sizes, a, b: sizes.compare(a, "!=", b),
+    "lt": lambda sizes, a, b: sizes.compare(a, "<", b),
+    "le": lambda sizes, a, b: sizes.compare(a, "<=", b),
+    "gt": lambda sizes, a, b: sizes.compare(b, "<", a),
+    "ge": lambda sizes, a, b: sizes.compare(b, "<=", a),
+}
+for _name, _compute in _SYMBOLIC.items():
+    setattr(Size, f"__{_name}__", _symbolic(_compute, f"__{_name}__"))
+
+# All else that an int can do holds the trace to the size's present value.
+_BINARY = ("pow", "truediv", "divmod", "lshift", "rshift", "and", "or", "xor")
+_UNARY = ("index", "int", "float", "hash", "abs", "round", "format", "invert", "ceil", "floor", "trunc", "reduce_ex")
+for _name in _BINARY:
+    _function: Any = {"pow": pow, "divmod": divmod}.get(_name) or getattr(operator, f"__{_name}__")
+    setattr(Size, f"__{_name}__", _concrete(_function))
+    setattr(Size, f"__r{_name}__", _concrete(lambda a, b, function=_function: function(b, a)))
+for _name in _UNARY:
+    setattr(Size, f"__{_name}__", _concrete(getattr(int, f"__{_name}__")))
+for _name in vars(int):
+    if not _name.startswith("_"):
+        setattr(Size, _name, property(_concrete(operator.attrgetter(_name))))
+Size.__neg__ = lambda self: self * -1  # type: ignore[method-assign]

@@ -1,0 +1,30 @@
+import itertools
+
+import pytest
+import torch
+
+from kexp import compiler
+from kexp.runtime.kernel import import_entry
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def accelerate(tmp_path):
+    """Traces the calls, applies what is generated to the model, and returns the handle."""
+    numbers = itertools.count()
+
+    def apply(model, *calls, **options):
+        found = compiler.find_regions(model.eval(), [call if callable(call) else (call, {}) for call in calls])
+        candidate, folder = compiler.generate(found, **options), tmp_path / str(next(numbers))
+        for name, text in candidate.sources.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+        return import_entry(folder, candidate.entry)(model)
+
+    return apply

@@ -1,0 +1,309 @@
+import collections
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from kexp import compiler
+from kexp.errors import KexpError
+from kexp.runtime import apply
+
+CUT = 0
+STRAY = torch.ones(8)
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class Around(nn.Module):
+    """A linear layer, and any code around it."""
+
+    def __init__(self, code, **attributes):
+        super().__init__()
+        self.linear, self.code = nn.Linear(8, 8), code
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.code(self, *args, **kwargs)
+
+
+class Memory:
+    def __init__(self):
+        self.rows, self.count, self.seen = None, 0, {}
+
+    def add(self, rows):
+        self.rows = rows if self.rows is None else torch.cat([self.rows, rows], 1)
+        self.count += rows.shape[1]
+        self.seen["any"] = True
+        return self.rows
+
+
+class Settings:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+
+def rows(*leading):
+    return torch.randn(*leading, 8)
+
+
+def refusal(model, *args):
+    return compiler.find_regions(model.eval(), [(args, {})]).refused.get("", "")
+
+
+def in_place(self, x):
+    y = self.linear(x)
+    y[:, 0] = 1
+    y.masked_fill_(y < 0, 2)
+    return y
+
+
+SAME_AT_ANY_SIZE = {
+    "sizes_in_arithmetic": lambda self, x: self.linear(x).view(x.size(0) * x.size(1), -1)[: x.shape[1] // 2 + 1],
+    "made_from_sizes": lambda self, x: self.linear(x) + torch.arange(x.shape[1])[:, None] * x.numel(),
+    "first_and_last": lambda self, x: torch.cat([self.linear(x[:, -1:]), self.linear(x[:, 0]).unsqueeze(1)], 1),
+    "views": lambda self, x: self.linear(self.linear(x).unflatten(-1, (2, 4)).permute(1, 0, 3, 2).flatten(2)),
+    "pieces": lambda self, x: torch.stack(self.linear(x).chunk(2, -1) + self.linear(x).split(4, dim=2)).unbind(-1),
+    "several_results": lambda self, x: tuple(self.linear(x).max(1)),
+    "structures": lambda self, x: {"pair": Pair(self.linear(x), [x.shape[1], None]), "input": x},
+    "in_place": in_place,
+    "width_from_two_sizes": lambda self, x: self.linear(F.adaptive_avg_pool2d(x[:, None], (2, 4)).flatten(1)),
+    "numpy_integer": lambda self, x: self.linear(x).view(-1, self.parts),
+    "weight_on_the_right": lambda self, x: x @ self.linear.weight + x @ self.linear.weight.T.contiguous(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_AT_ANY_SIZE)
+def test_one_trace_serves_other_sizes(accelerate, name):
+    model = Around(SAME_AT_ANY_SIZE[name], parts=np.prod([2, 2]))
+    eager = copy.deepcopy(model)
+    handle = accelerate(model, (rows(2, 5),), rewrites=("drop_no_ops", "keep_layouts", "reuse_buffers"))
+    for x in (rows(2, 5), rows(1, 1), rows(7, 3), rows(4, 3).transpose(0, 1)):
+        assert_close(model(x), eager(x))
+    assert handle.calls == {"": 4}
+
+
+HELD_TO_THE_LENGTH = {
+    "branch": lambda self, x: self.linear(x) if x.shape[1] > 4 else x,
+    "loop": lambda self, x: torch.stack([self.linear(x[:, place]) for place in range(x.shape[1])]),
+    "float": lambda self, x: self.linear(x) / math.sqrt(x.shape[1]),
+    "table": lambda self, x: self.linear(x) if {5: True, 1: False}[x.shape[1]] else x,
+    "remainder": lambda self, x: self.linear(x) if x.shape[1] % 5 == 0 else x,
+    "squeezed_rank": lambda self, x: self.linear(x) * x.squeeze(1).dim(),
+}
+
+
+@pytest.mark.parametrize("name", HELD_TO_THE_LENGTH)
+def test_what_python_concluded_from_a_size_is_guarded(accelerate, name):
+    model = Around(HELD_TO_THE_LENGTH[name])
+    eager = copy.deepcopy(model)
+    handle = accelerate(model, (rows(2, 5),), rewrites=())
+    for x in (rows(3, 5), rows(3, 1)):
+        assert_close(model(x), eager(x))
+    assert handle.calls[""] == 1
+
+
+def test_each_way_through_a_branch_on_a_mask_gets_a_forward(accelerate):
+    model = Around(lambda self, x, mask: self.linear(x) if mask.all() else self.linear(x[:, :1]))
+    eager, whole, padded = copy.deepcopy(model), torch.tensor([1, 1]), torch.tensor([1, 0])
+    handle = accelerate(model, (rows(2, 5), whole), (rows(2, 5), padded))
+    for mask in (whole, padded, padded, whole):
+        assert_close(model(x := rows(3, 4), mask), eager(x, mask))
+    assert handle.calls == {"": 4}
+
+
+@pytest.mark.parametrize("other", [2, True, 1.0, None, torch.tensor(1)])
+def test_an_argument_of_another_value_or_type_falls_back(accelerate, other):
+    model = Around(lambda self, x, flag: self.linear(x) if type(flag) is int and flag == 1 else x)
+    handle = accelerate(model, (rows(2), 1))
+    assert model(x := rows(2), other) is x
+    assert handle.fallbacks == {"arguments of a kind that was not traced": 1}
+
+
+def test_one_tensor_in_two_places_is_guarded(accelerate):
+    model, x = Around(lambda self, a, b: self.linear(a) if a is b else b), rows(2)
+    accelerate(model, (x, x))
+    assert model(x, other := rows(2)) is other
+
+
+def test_a_broadcast_that_the_example_hid_comes_out_right(accelerate):
+    model = Around(lambda self, x, y: self.linear(x) + y)
+    eager = copy.deepcopy(model)
+    accelerate(model, (rows(1, 5), rows(1, 5)))
+    for left, right in ((3, 3), (3, 1), (1, 3)):
+        assert_close(model(x := rows(left, 5), y := rows(right, 5)), eager(x, y))
+
+
+def test_an_argument_object_is_read_and_written_as_the_code_does(accelerate):
+    model = Around(lambda self, x, memory: self.linear(memory.add(x))[:, : memory.count - 1])
+    eager, traced, ours, theirs = copy.deepcopy(model), Memory(), Memory(), Memory()
+    handle = accelerate(model, lambda model: [model(rows(2, 2), traced) for _ in range(2)])
+    assert traced.count == 4  # tracing added nothing
+    for length in (3, 1, 4):
+        assert_close(model(x := rows(5, length), ours), eager(x, theirs))
+    assert_close(vars(ours), vars(theirs))
+    assert handle.calls == {"": 3}
+
+
+def test_a_guard_that_misses_late_leaves_the_argument_to_be_changed_once(accelerate):
+    model = Around(lambda self, x, memory: self.linear(kept) if (kept := memory.add(x)).shape[1] < 3 else kept)
+    handle = accelerate(model, lambda model: model(rows(2, 2), Memory()))
+    model(rows(2, 5), memory := Memory())
+    assert memory.count == 5
+    assert not handle.calls
+
+
+def test_an_object_made_inside_is_made_again(accelerate):
+    def code(self, x):
+        (memory := Memory()).add(self.linear(x))
+        return memory
+
+    model = Around(code)
+    eager, handle = copy.deepcopy(model), accelerate(model, (rows(2, 2),))
+    made = model(x := rows(3, 7))
+    assert type(made) is Memory
+    assert_close(vars(made), vars(eager(x)))
+    assert handle.calls == {"": 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "cut", 1),
+        lambda model: setattr(model.settings, "cut", 1),
+        lambda model: setattr(model.settings, "optional", 1),
+        lambda model: model.settings.table.update(cut=1),
+        lambda model: setattr(model, "settings", Settings(cut=1, table={"cut": 0})),
+    ],
+)
+def test_a_setting_that_was_read_is_guarded(accelerate, change):
+    def code(self, x):
+        settings = self.settings
+        return self.linear(x)[self.cut + settings.cut + settings.table["cut"] + getattr(settings, "optional", 0) :]
+
+    model = Around(code, cut=0, unread=0, settings=Settings(cut=0, unread=0, table={"cut": 0}))
+    handle = accelerate(model, (rows(3),))
+    model.unread = model.settings.unread = 1
+    assert len(model(rows(3))) == 3
+    change(model)
+    assert len(model(rows(3))) == 2
+    assert handle.calls == {"": 1, "linear": 1}
+
+
+class Global(nn.Linear):
+    def forward(self, x):
+        return self.finish(super().forward(x))
+
+    def finish(self, x):
+        return shortened(x)
+
+
+def shortened(x):
+    return x[CUT:]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setitem(globals(), "CUT", 1),
+        lambda patch: patch.setitem(globals(), "shortened", lambda x: x[1:]),
+        lambda patch: patch.setattr(Global, "forward", lambda self, x: x[1:]),
+    ],
+)
+def test_the_code_and_the_constants_that_a_forward_reaches_are_guarded(accelerate, monkeypatch, change):
+    handle = accelerate(model := Global(8, 8), (rows(3),))
+    assert len(model(rows(3))) == 3
+    change(monkeypatch)
+    assert len(model(rows(3))) == 2
+    assert handle.calls == {"": 1}
+
+
+def test_a_method_that_was_edited_since_the_bundle_was_made_is_noticed(monkeypatch, tmp_path):
+    found = compiler.find_regions(model := Global(8, 8).eval(), [((rows(3),), {})])
+    compiler.write_bundle(tmp_path, compiler.generate(found), {})
+    monkeypatch.setattr(Global, "finish", lambda self, x: shortened(x)[1:])
+    with pytest.warns(UserWarning, match="the bundle was made for"):
+        apply(model, tmp_path)
+    assert len(model(rows(3))) == 2
+
+
+def test_a_closure_over_another_value_is_another_function(accelerate):
+    def cutting(cut):
+        return lambda self, x: self.linear(x)[cut:]
+
+    accelerate(model := Around(cutting(0)), (rows(3),))
+    model.code = cutting(1)
+    assert len(model(rows(3))) == 2
+
+
+def test_a_copy_is_no_alias(accelerate):
+    handle = accelerate(model := Around(lambda self, x: (self.linear(x), x.to(x.dtype, copy=True))), (rows(2),))
+    assert model(x := rows(2))[1].data_ptr() != x.data_ptr()
+    assert handle.calls == {"": 1}
+
+
+def test_a_tensor_of_one_element_widens_the_result(accelerate):
+    model = Around(lambda self, x: (self.linear(x).bfloat16() * self.scale, (x.bfloat16() * self.scale).tanh()))
+    model.scale = torch.tensor([1.1])
+    eager, handle = copy.deepcopy(model), accelerate(model, (rows(2),))
+    assert_close(model(x := rows(2)), eager(x))
+    assert handle.calls == {"": 1}
+
+
+def test_tied_weights_may_be_untied(accelerate):
+    model = Around(lambda self, x: self.other(self.linear(x)), other=nn.Linear(8, 8))
+    model.other.weight = model.linear.weight
+    handle = accelerate(model, (rows(2),))
+    model.other.weight = nn.Parameter(torch.zeros(8, 8))
+    assert_close(model(rows(1))[0], model.other.bias)
+    assert handle.calls == {"": 1}
+
+
+def counting(self, x):
+    self.count += 1
+    return self.linear(x)
+
+
+def through_a_view(self, x):
+    y = self.linear(x)
+    y.view(-1).zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (lambda self, x: x if self.linear(x).sum() > 0 else -x, "reads computed values"),
+        (lambda self, x: self.linear(x) + torch.randn_like(x), "rand"),
+        (lambda self, x: F.dropout(self.linear(x), 0.5, training=True), "dropout"),
+        (lambda self, x: self.linear(x) + STRAY, "neither an argument nor an attribute"),
+        (lambda self, x: self.linear(x).stride(), "stride"),
+        (lambda self, x: self.linear(x).nonzero(), "nonzero"),
+        (through_a_view, "through a view"),
+        (lambda self, x: ((y := self.linear(x)).data.mul_(2), y), "through a view"),
+        (counting, "changes count"),
+    ],
+)
+def test_what_cannot_be_replayed_is_refused_with_the_reason_and_its_parts_serve(code, reason):
+    found = compiler.find_regions(Around(code, count=0).eval(), [((rows(2),), {})])
+    assert reason in found.refused[""]
+    assert [region.path for region in found.regions] == ["linear"]
+
+
+def test_tracing_leaves_no_mark():
+    model, x = Around(counting, count=0), torch.zeros(2, 8)
+    before = dict(vars(Around)), set(vars(model.linear))
+    assert refusal(model, x)
+    assert model.count == 1
+    assert (dict(vars(Around)), set(vars(model.linear))) == before
+    assert "in place" in refusal(Around(lambda self, x: x.add_(1)), x)
+    assert x.eq(1).all()
+
+
+def test_a_model_in_training_mode_is_refused():
+    with pytest.raises(KexpError, match="eval"):
+        compiler.find_regions(nn.Linear(8, 8), [((rows(2),), {})])
