@@ -19,8 +19,8 @@ import torch
 from kexp import ops
 from kexp.ops.inputs import ONE_SIDED
 from kexp.ops.op import Arguments, Op
-from kexp.ops.problem import ProblemOp
 from kexp.records import Case
+from kexp.user.problem import ProblemOp
 
 EAGER_ERRORS = 4
 ULPS = 4

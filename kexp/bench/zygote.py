@@ -70,6 +70,7 @@ def main(control: Connection) -> None:
     """Answers None with a new worker's id, and an id with that worker's end."""
     for module in pkgutil.iter_modules(ops.__path__, "kexp.ops."):
         import_module(module.name)
+    import_module("kexp.user.problem")
     import_module("kexp.runtime.native")
     if "cuda" in sys.argv:
         with suppress(ImportError, AttributeError):  # or every worker would import Triton, and hash its 400 MB

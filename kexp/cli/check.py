@@ -16,10 +16,10 @@ from kexp.cli.schema import WorkloadConfig
 from kexp.cli.session import session, workload_params
 from kexp.cli.workloads import workloads
 from kexp.errors import KexpError
-from kexp.families import file
 from kexp.records import Candidate, Note, Proposed, Record, Trial, shape_text
 from kexp.search.checking import check_candidates
 from kexp.search.outcome import candidate_fields
+from kexp.user import kernels
 
 MAX_CANDIDATES = 1000
 MAX_REPLAYS = 3  # commands shown on the terminal; the result has them all
@@ -35,7 +35,7 @@ def check(config: CheckConfig) -> dict[str, Any]:
     if not config.candidate:
         raise KexpError("Name the kernel to check, as in candidate=k.py.")
     device, found, progress = device_spec(config), workloads(config), Progress()
-    candidates = [file.propose(config.candidate, workload) for workload in found]
+    candidates = [kernels.propose(config.candidate, workload) for workload in found]
     if len(candidates[0]) > MAX_CANDIDATES:
         raise KexpError(f"{config.candidate} has {len(candidates[0])} candidates; check takes {MAX_CANDIDATES}.")
     for workload in found if config.case else []:

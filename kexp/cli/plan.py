@@ -8,10 +8,11 @@ from kexp.cli.schema import FamilyConfig, HypothesisConfig, OptimizeConfig
 from kexp.cli.session import gate_of
 from kexp.cli.workloads import workloads
 from kexp.errors import KexpError
-from kexp.families import BASELINES, FAMILIES, file
+from kexp.kernels import BASELINES, FAMILIES
 from kexp.records import DeviceSpec
 from kexp.search.hypothesis import KINDS
 from kexp.search.search import Plan
+from kexp.user import kernels
 
 MAX_BUDGET = 1000
 
@@ -31,7 +32,7 @@ def plan_of(config: OptimizeConfig) -> Plan:
         config.baselines,
         config.seed,
         _hypothesis(config.hypothesis),
-        own={workload.shape: file.propose(config.candidate, workload) for workload in found if config.candidate},
+        own={workload.shape: kernels.propose(config.candidate, workload) for workload in found if config.candidate},
         max_memory_rise=config.max_memory_rise,
     )
 

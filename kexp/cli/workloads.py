@@ -18,8 +18,9 @@ from kexp.devices import host
 from kexp.errors import KexpError
 from kexp.ops import saved
 from kexp.ops.op import Op
-from kexp.ops.problem.reading import BYTES_PER_ELEMENT, SMALLER, problem_source
 from kexp.records import OpSpec, Shape, Workload, shape_text
+from kexp.user.problem import define
+from kexp.user.problem.reading import BYTES_PER_ELEMENT, SMALLER, problem_source
 
 MAX_SHAPES = 64
 MAX_AXES = 8
@@ -46,7 +47,7 @@ def _problem_workload(config: WorkloadConfig) -> Workload:
     if config.shape is not None or keys.get("inputs") or not isinstance(sizes, dict):
         raise KexpError("A problem draws its own inputs. To resize them, give its sizes: '+op.sizes={batch_size:16}'.")
     source = problem_source(Path(keys["path"]), sizes)
-    definition, _ = ops.define(source)
+    definition, _ = define(source)
     workload = Workload(OpSpec("file", problem=source), definition.shape, _dtype(config, definition.own_dtype))
     _check(workload, ops.load(workload.op))
     definition.check_meaningful(ops.DTYPES[workload.dtype])

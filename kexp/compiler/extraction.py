@@ -16,7 +16,7 @@ from kexp.compiler.passes import fusion
 from kexp.compiler.passes.formulas import recognise
 from kexp.compiler.pipeline import recognise_steps
 from kexp.compiler.printer import short_name
-from kexp.families.program.tracer import dtype_name
+from kexp.kernels.rowir.tracer import dtype_name
 from kexp.records import OpSpec, Shape
 
 

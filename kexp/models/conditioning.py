@@ -14,7 +14,7 @@ from kexp.bench.budget import EAGER_ERRORS, Wrong
 from kexp.models.compare import is_special, named_values, relative_error
 from kexp.models.loading import twin
 from kexp.models.stress import Skipped, StressCase
-from kexp.ops.problem.reference import Float64Mode
+from kexp.user.problem.reference import Float64Mode
 
 NOISY_RUNS = 8  # one near tie can decide a whole error, and then a single run of eager may be lucky
 MAX_EAGER_ERROR = 0.1  # beyond this, a multiple of it would let a missing branch through

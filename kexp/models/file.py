@@ -9,9 +9,9 @@ import torch
 
 from kexp.errors import KexpError
 from kexp.models.scenario import Call
-from kexp.ops.problem.reading import NEEDED, problem_source, stored_entry
 from kexp.runtime.imports import import_local, located
 from kexp.runtime.problem import WEIGHT_SEED, Problem, seeded
+from kexp.user.problem.reading import NEEDED, problem_source, stored_entry
 
 SIZE_NAMES = {"batch": ("batch_size", "batch"), "seq": ("seq_len", "seq_length", "sequence_length", "seq")}
 

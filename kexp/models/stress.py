@@ -17,8 +17,8 @@ from kexp.models.loading import load, twin
 from kexp.models.perturbation import perturbed, scaled
 from kexp.models.scenario import Call, Scenario, copied
 from kexp.models.source import one_line
-from kexp.ops.problem.variations import is_continuous
 from kexp.records import shape_text
+from kexp.user.problem.variations import is_continuous
 
 FACTORS = (1e-5, 30.0, 1000.0)  # where a norm's eps outweighs its variance; past a clamp at 10; where exp overflows
 BATCH, SEQ, NEW_TOKENS = 2, 11, 2  # of the cases whose size is not the point

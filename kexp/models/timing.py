@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from kexp.bench.station import SLOW_START_S, Station
 from kexp.devices import host
 from kexp.devices.device import Device
-from kexp.families.family import Unfit
+from kexp.kernels.family import Unfit
 from kexp.models import inputs
 from kexp.models.arm import Arm, ModuleArm
 from kexp.models.baselines import BASELINES

@@ -12,7 +12,6 @@ from kexp.ops.cases import slow_cases
 from kexp.ops.inputs import Draw, place
 from kexp.ops.op import Arguments, Counts, Op
 from kexp.ops.op import as_tuple as as_tuple
-from kexp.ops.problem import define as define
 from kexp.ops.saved import read_arguments
 from kexp.records import Candidate, Case, OpSpec, Workload
 
@@ -21,7 +20,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def load(spec: OpSpec) -> Op:
     if spec.problem:
-        return define(spec.problem)[1]
+        return import_module("kexp.user.problem").define(spec.problem)[1]
     try:
         return import_module(f"kexp.ops.{spec.name}").OP
     except (ModuleNotFoundError, AttributeError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kexp import ops
 from kexp.bench.validate import tensors
-from kexp.families import eager
+from kexp.kernels import aten
 from kexp.records import Candidate, DeviceSpec, Workload
 from kexp.runtime import bundle, native
 
@@ -48,4 +48,4 @@ def write_bundle(
         for workload, winner in winners
     ]
     fields = {"kind": "op", "op": first.op.name, "dtype": first.dtype, "device": device.kind, "shapes": shapes}
-    write_manifest(root, fields | {"eager": write_kernel(root, eager.baseline(first))}, evidence)
+    write_manifest(root, fields | {"eager": write_kernel(root, aten.baseline(first))}, evidence)

@@ -6,7 +6,7 @@ from kexp import ops
 from kexp.bench import station
 from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed
-from kexp.families import eager
+from kexp.kernels import aten
 from kexp.records import Candidate, Note, Proposed, Record, Workload, shape_text
 
 SLACK_BYTES = 4096  # a scalar or a padded tail is no rise
@@ -31,7 +31,7 @@ def memory_note(workload: Workload, candidate: Candidate, candidate_bytes: int, 
 
 def _peaks(bench: Bench, workload: Workload, candidate: Candidate) -> Generator[Note, None, tuple[int, int] | None]:
     try:
-        peaks = bench.run(station.peak_bytes, workload, {"eager": eager.baseline(workload), "candidate": candidate})
+        peaks = bench.run(station.peak_bytes, workload, {"eager": aten.baseline(workload), "candidate": candidate})
     except JobFailed as failed:
         yield Note(f"The peak memory of {candidate.name} could not be measured: {failed.reason}.")
         return None
@@ -59,7 +59,7 @@ def check_candidates(
     bench: Bench, workload: Workload, candidates: Sequence[Candidate], seed: int, case: str | None = None
 ) -> Iterator[Record]:
     """The consumer must store a `Proposed` candidate under `bench.sources` before it asks for the next record."""
-    yield Proposed(workload.shape, eager.baseline(workload), "baseline")
+    yield Proposed(workload.shape, aten.baseline(workload), "baseline")
     yield Proposed(workload.shape, ops.reference_source(workload.op), "reference")
     for candidate in candidates:
         yield Proposed(workload.shape, candidate)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from kexp import devices, ops
 from kexp.bench import station
 from kexp.bench.bench import Bench
-from kexp.families import BASELINES, FAMILIES
-from kexp.families.family import Request, Unfit
 from kexp.gates import Gate, statistics
+from kexp.kernels import BASELINES, FAMILIES
+from kexp.kernels.family import Request, Unfit
 from kexp.records import (
     Candidate,
     Ceilings,

@@ -8,8 +8,8 @@ from benchmarks import jobs
 from benchmarks.searching import arguments, best_generated, open_bench, over_the_fastest, workload_of
 from benchmarks.tables import heading, row
 
-from kexp.families import BASELINES, vendor
-from kexp.families.family import Request, Unfit
+from kexp.kernels import BASELINES, vendor
+from kexp.kernels.family import Request, Unfit
 from kexp.records import Candidate
 
 SHAPES = (

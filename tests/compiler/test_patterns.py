@@ -21,8 +21,8 @@ from kexp.compiler.ir import Step, mapped
 from kexp.compiler.passes.promoted import call_promoted
 from kexp.compiler.passes.recognition import match_op
 from kexp.compiler.pipeline import lower, recognise_steps
-from kexp.families import eager as eager_family
-from kexp.families import program
+from kexp.kernels import aten as eager_family
+from kexp.kernels import rowir
 from kexp.records import Candidate, OpSpec, Workload
 
 WIDTH, HEADS, LENGTH, SIZE = 16, 2, 8, 8  # as many tokens as features, so that a wrong axis still fits
@@ -626,7 +626,7 @@ def test_one_plus_the_weight_is_the_weight_of_a_norm_only_where_it_is_computed_b
         return (1 + weight) * rms(x)
 
     x = torch.randn(3, WIDTH)
-    assert match_op(program.trace(inside, [x, x[0]]).stages[0].program, WIDTH) is None
+    assert match_op(rowir.trace(inside, [x, x[0]]).stages[0].program, WIDTH) is None
     assert promoted(Model(lambda self, x: inside(x, self.weight)), x) == ["rmsnorm 16, eps 1e-05"]
 
 

@@ -15,7 +15,7 @@ from kexp.compiler.ir import VIEWS, Step
 from kexp.compiler.layouts import Layout, viewed
 from kexp.compiler.pipeline import lower
 from kexp.errors import KexpError
-from kexp.families import eager as eager_family
+from kexp.kernels import aten as eager_family
 from kexp.records import Candidate, OpSpec, Workload
 
 WIDTH, HEADS, SIZE = 32, 4, 8

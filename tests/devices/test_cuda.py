@@ -13,8 +13,8 @@ import torch
 from kexp import devices
 from kexp.devices import cuda, nvml
 from kexp.errors import KexpError
-from kexp.families import vendor
-from kexp.families.family import Request
+from kexp.kernels import vendor
+from kexp.kernels.family import Request
 from kexp.records import DeviceSpec, OpSpec, Workload
 
 gpu = pytest.mark.gpu

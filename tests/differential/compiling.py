@@ -1,7 +1,7 @@
 """All that the differential test knows of the compiler."""
 
 from kexp import compiler
-from kexp.families import eager, vendor
+from kexp.kernels import aten, vendor
 from kexp.records import Candidate, Workload
 
 REWRITES = compiler.REWRITES
@@ -19,7 +19,7 @@ def compile(model, calls, folder, without=(), largest="model", promote=None):
         if promote == "torch":
             kernels[target.label] = None
         elif promote == "baseline":
-            kernels[target.label] = eager.baseline(Workload(target.op, ()))
+            kernels[target.label] = aten.baseline(Workload(target.op, ()))
         elif target.op.name == "linear" and target.dtype == "float32":
             source = vendor.ONEDNN.format(rows=8) + vendor.ONEDNN_KERNELS["linear"]
             kernels[target.label] = Candidate("torch", "onednn_packed", {"kernel.py": source})

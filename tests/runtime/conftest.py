@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kexp import compiler
-from kexp.families import vendor
+from kexp.kernels import vendor
 from kexp.records import Candidate
 from tests.runtime.block import STORED, X, make
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kexp import runtime
-from kexp.families import FAMILIES
-from kexp.families.family import Request
+from kexp.kernels import FAMILIES
+from kexp.kernels.family import Request
 from kexp.records import Candidate, DeviceSpec, OpSpec, Workload
 from kexp.runtime.kernel import with_fallback
 from kexp.search.bundling import write_bundle

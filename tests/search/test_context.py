@@ -3,7 +3,7 @@ import pytest
 from kexp.bench import second_opinions
 from kexp.cli.launch import read_option
 from kexp.cli.session import gate_of
-from kexp.families import FAMILIES
+from kexp.kernels import FAMILIES
 from kexp.records import Candidate, Ceilings, DeviceSpec, Note, OpSpec, ShapeResult, Workload
 from kexp.search.search import Plan, search
 from kexp.search.study import Study

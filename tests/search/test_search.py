@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kexp import runtime
-from kexp.families import BASELINES, FAMILIES
 from kexp.gates import SequentialGate
+from kexp.kernels import BASELINES, FAMILIES
 from kexp.records import Candidate, Decided, DeviceSpec, Measured, Note, OpSpec, Proposed, Trial, Workload
 from kexp.search.bundling import write_bundle
 from kexp.search.outcome import result_fields

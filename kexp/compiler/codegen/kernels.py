@@ -10,15 +10,16 @@ import torch
 
 from kexp.compiler.passes.formulas import Formula, epilogue
 from kexp.compiler.passes.fusion import Product
-from kexp.families.cpp import render, row_search
-from kexp.families.cpp.matrix import attention, tuning
-from kexp.families.cpp.matrix.epilogue import PLAIN
-from kexp.families.cpp.matrix.layers import Layer, layer_sources
-from kexp.families.cpp.matrix.tiles import TILES
-from kexp.families.cpp.rope import rope_sources
-from kexp.families.cpp.sources import HERE
-from kexp.families.program.nodes import Plan
-from kexp.families.program.tracer import dtype_name
+from kexp.kernels.cpp import attention
+from kexp.kernels.cpp.gemm import tuning
+from kexp.kernels.cpp.gemm.epilogue import PLAIN
+from kexp.kernels.cpp.gemm.layers import Layer, layer_sources
+from kexp.kernels.cpp.gemm.tiles import TILES
+from kexp.kernels.cpp.rope import rope_sources
+from kexp.kernels.cpp.rows import render, search_space
+from kexp.kernels.cpp.sources import HERE
+from kexp.kernels.rowir.nodes import Plan
+from kexp.kernels.rowir.tracer import dtype_name
 from kexp.records import Candidate
 from kexp.runtime import prefetch
 
@@ -86,7 +87,7 @@ class Kernels:
 
     def rows(self, formula: Formula, plan: Plan) -> Spec:
         """Threads and stores stay as suits any number of rows, since a tuning knows only its own."""
-        usual = row_search.ranked(row_search.space(plan, [(USUAL_ROWS, formula.width)], 1))[0]
+        usual = search_space.ranked(search_space.space(plan, [(USUAL_ROWS, formula.width)], 1))[0]
         tuned, name = self._tuned(usual, formula.label), _identifier(formula.label.split()[0])
         if (key := ("rows", formula, tuned)) not in self._files:
             self._add(key, name, render.render(name, "the formula above", plan, tuned), formula)

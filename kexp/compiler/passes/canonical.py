@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from kexp.families.program.nodes import Node, Program
+from kexp.kernels.rowir.nodes import Node, Program
 
 SAME_CONSTANT = 2**-23  # relative: float32 cannot tell closer ones apart
 MAX_COEFFICIENT = 2.0**24  # past this or its inverse, a product may overflow or underflow before it is scaled back

@@ -13,10 +13,10 @@ from kexp.compiler.ir import Dim, Graph, Step
 from kexp.compiler.passes.recognition import KNOWN, Match, match_op
 from kexp.compiler.printer import call_text, short_name
 from kexp.compiler.shapes import equal
-from kexp.families import program
-from kexp.families.cpp.matrix.epilogue import Epilogue, trace_epilogue
-from kexp.families.program.leading import ALONG_LAST_AXIS
-from kexp.families.program.nodes import Plan
+from kexp.kernels import rowir
+from kexp.kernels.cpp.gemm.epilogue import Epilogue, trace_epilogue
+from kexp.kernels.rowir.leading import ALONG_LAST_AXIS
+from kexp.kernels.rowir.nodes import Plan
 
 
 def role(operand: Step, space: tuple[Dim, ...], graph: Graph) -> str | None:
@@ -93,8 +93,8 @@ def _compiled(text: str) -> Callable[..., Any]:
 def row_plan(formula: Formula) -> Plan | None:
     """None unless one pass of one kernel over the rows computes it."""
     try:
-        plan = program.trace(formula.function, formula.examples())
-    except program.Untraceable:
+        plan = rowir.trace(formula.function, formula.examples())
+    except rowir.Untraceable:
         return None
     stage = plan.stages[0]
     is_simple = len(plan.stages) == 1 and stage.sizes == ALONG_LAST_AXIS and not stage.numbers
@@ -106,7 +106,7 @@ def epilogue(formula: Formula) -> Epilogue | None:
     """For a formula whose first operand is a product."""
     try:
         return trace_epilogue(formula.function, formula.examples())
-    except program.Untraceable:
+    except rowir.Untraceable:
         return None
 
 

@@ -9,8 +9,8 @@ import torch
 
 from kexp import ops
 from kexp.compiler.passes.canonical import forms, same
-from kexp.families.program import trace
-from kexp.families.program.nodes import Program
+from kexp.kernels.rowir import trace
+from kexp.kernels.rowir.nodes import Program
 from kexp.records import OpSpec
 
 # The ops that a program may turn out to be, by how many whole tensors and how many vectors of weights they take.

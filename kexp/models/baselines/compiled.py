@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kexp.devices.device import Device
-from kexp.families.family import Unfit
+from kexp.kernels.family import Unfit
 from kexp.models.arm import Arm, ModuleArm
 from kexp.models.loading import twin
 from kexp.models.scenario import Call, Scenario

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from kexp.devices.device import Device
-from kexp.families.family import Unfit
+from kexp.kernels.family import Unfit
 from kexp.models.compare import check_outputs
 from kexp.models.inputs import tensors_in
 from kexp.models.loading import twin

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from kexp.families import FAMILIES, eager
-from kexp.families.family import Request, Unfit
+from kexp.kernels import FAMILIES, aten
+from kexp.kernels.family import Request, Unfit
 from kexp.records import Candidate, DeviceSpec, Workload
 
 GENERATED = {"cpu": "cpp", "cuda": "triton"}
@@ -35,7 +35,7 @@ def subject_of(workload: Workload, device: DeviceSpec) -> Candidate:
     try:
         return FAMILIES[GENERATED[device.kind]][0](Request(workload, device, budget=1))[0]
     except (KeyError, Unfit):
-        return dataclasses.replace(eager.baseline(workload), family="torch")
+        return dataclasses.replace(aten.baseline(workload), family="torch")
 
 
 def twin(subject: Candidate, name: str) -> Candidate:

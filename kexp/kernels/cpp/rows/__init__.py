@@ -1,0 +1,1 @@
+"""C++ kernels for row programs."""

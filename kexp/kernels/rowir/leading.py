@@ -1,0 +1,109 @@
+"""Cuts a function in two: the linear layer that it starts with, and the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from kexp.kernels.rowir.nodes import Plan, Untraceable
+
+ALONG_LAST_AXIS = ("size // shape[-1]", "shape[-1]")
+# Each way to spell a product, as (x, the KxN matrix, bias). Any other keyword is a TypeError.
+SPELLINGS: dict[Callable[..., Any], Callable[..., tuple[Any, Any, Any]]] = {
+    F.linear: lambda input, weight, bias=None: (input, weight.t(), bias),
+    torch.matmul: lambda input, other: (input, other, None),
+    torch.mm: lambda input, mat2: (input, mat2, None),
+    torch.addmm: lambda input, mat1, mat2: (mat1, mat2, input),
+}
+SPELLINGS |= {getattr(torch.Tensor, name): SPELLINGS[getattr(torch, name)] for name in ("matmul", "mm", "addmm")}
+
+
+@dataclass(frozen=True)
+class LeadingLinear:
+    """The numbers are places among the function's arguments."""
+
+    x: int
+    weight: int
+    bias: int | None
+    transposed: bool  # the weight is KxN
+    others: tuple[int, ...]
+    rest: Callable[..., Any]  # (product, *others)
+    product: torch.Tensor  # an example with no data
+    depth: int  # K
+
+
+class _Found(Exception):
+    """Ends a run at its first product, and carries the operands."""
+
+
+class _Replace(TorchFunctionMode):
+    """Hands the first product's operands to `replacement`, whose result takes its place."""
+
+    def __init__(self, replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self.pending = [replacement]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in SPELLINGS and self.pending:
+            return self.pending.pop()(*SPELLINGS[func](*args, **kwargs or {}))
+        return func(*args, **kwargs or {})
+
+
+def split(function: Callable[..., Any], arguments: Sequence[Any]) -> LeadingLinear:
+    """Raises `Untraceable` unless the first product is of the function's own arguments, as they were given."""
+    blanks = [torch.empty(x.shape, dtype=x.dtype, device="meta") if torch.is_tensor(x) else x for x in arguments]
+    x, matrix, bias = _first_product(function, blanks)
+    weight = matrix if matrix._base is None else matrix._base
+    places = {id(blank): place for place, blank in enumerate(blanks) if torch.is_tensor(blank) and not blank._version}
+    if any(id(operand) not in places for operand in (x, weight, bias) if operand is not None):
+        raise Untraceable("its first matrix product is not of its own arguments")
+    layouts = [(view.shape, view.stride()) for view in (weight.t(), weight)] if weight.dim() == 2 else []
+    if (matrix.shape, matrix.stride()) not in layouts or (bias is not None and bias.shape != matrix.shape[1:]):
+        raise Untraceable("its first matrix product is not a linear layer")
+    product = x.new_empty((*x.shape[:-1], matrix.shape[1]))
+    # x comes along where it could be a residual.
+    used_up = [weight, *([] if bias is None else [bias]), *([] if x.shape == product.shape else [x])]
+    others = tuple(place for place, blank in enumerate(blanks) if not any(blank is each for each in used_up))
+
+    def rest(*given: Any) -> Any:
+        result, values = given[0], list(blanks)
+        values[places[id(x)]] = torch.empty((*result.shape[:-1], x.shape[-1]), dtype=x.dtype, device="meta")
+        for place, value in zip(others, given[1:], strict=True):
+            values[place] = value
+        with _Replace(lambda *operands: result.clone()):  # a copy, since later steps may work in place
+            return function(*values)
+
+    transposed = layouts.index((matrix.shape, matrix.stride())) == 1
+    return LeadingLinear(
+        places[id(x)], places[id(weight)], places.get(id(bias)), transposed, others, rest, product, x.shape[-1]
+    )
+
+
+def is_elementwise(plan: Plan) -> bool:
+    """Whether the plan can be the epilogue of the product that is its first argument."""
+    stage = plan.stages[0]
+    return (
+        plan.lead == plan.parameters[0]
+        and [tensor.shape for tensor in plan.made] == ["shape"]
+        and not plan.returns_tuple
+        and not stage.program.reduces
+        and stage.sizes == ALONG_LAST_AXIS
+        and all(number in plan.parameters for number in stage.numbers)
+    )
+
+
+def _first_product(function: Callable[..., Any], blanks: Sequence[Any]) -> tuple[Any, ...]:
+    def stop(*operands: Any) -> None:
+        raise _Found(*operands)
+
+    try:
+        with torch.no_grad(), _Replace(stop):
+            function(*blanks)
+    except _Found as found:
+        return found.args
+    except Exception as error:  # the function may be anybody's
+        raise Untraceable(f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]) from error
+    raise Untraceable("it has no matrix product")

@@ -1,0 +1,171 @@
+"""From a PyTorch function and example arguments to the most general plan that holds for it."""
+
+import contextlib
+import inspect
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kexp.kernels.rowir import (
+    basic_rules,  # noqa: F401  (they register their rules)
+    layer_rules,  # noqa: F401  (they register their rules)
+)
+from kexp.kernels.rowir.dynamic_shapes import Exact, Freedom, evaluate, freedoms
+from kexp.kernels.rowir.graph import Value
+from kexp.kernels.rowir.nodes import MAX_INDEXED_WIDTH, Plan, Tensor, Untraceable
+from kexp.kernels.rowir.stages import Schedule, Wanted
+from kexp.kernels.rowir.tracer import FLOATS, Contents, Recording, Traced, dtype_name, shape_of, value_of
+from kexp.ops import as_tuple
+from kexp.records import Shape
+
+READABLE = (*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
+MAX_READINGS = 8  # of shapes that are ambiguous: beside a square input, a vector may go with the rows or the columns
+# Names that generated code uses itself, and those that would not be plain identifiers in C++ or Triton.
+TAKEN = re.compile(
+    r"shape|size|rows|width|inner|torch|type|kernel|threads|float|int|str|repr|min|max|triton|tl|(arg|out|partial|count|stage)\d*|[A-Z_].*"
+)
+
+
+def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> Plan:
+    """Raises `Untraceable`. Only the tensors' shapes and dtypes are read."""
+    if not any(isinstance(argument, torch.Tensor) for argument in arguments):
+        raise Untraceable("it takes no tensor")
+    call = _Call(function, dict(zip(_names(function, len(arguments)), arguments, strict=True)))
+    lead = call.lead_shape
+    exact = call.plan(Exact(lead), lead, {name: repr(shape_of(x)) for name, x in call.tensors.items()}, {})
+    for freedom in freedoms(lead):
+        readings = itertools.product(*(freedom.shapes(shape_of(x), lead) for x in call.tensors.values()))
+        for reading in itertools.islice(readings, MAX_READINGS):
+            general = call.generalise(freedom, dict(zip(call.tensors, reading, strict=True)))
+            # A step that the probes do not take, such as a slice of the first 512 columns, belongs to the real sizes.
+            same_steps = general and _steps(exact) <= _steps(general)
+            if general and same_steps and _result_shapes(general, lead) == _result_shapes(exact, lead):
+                return general
+    return exact
+
+
+def _names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a built-in
+        parameters = []
+    given = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)] + [""] * count
+    usable = [name if name.isascii() and not TAKEN.fullmatch(name) else "" for name in given[:count]]
+    return [name or f"arg{place}" for place, name in enumerate(usable)]
+
+
+def _steps(plan: Plan) -> set[str]:
+    return {node.op for stage in plan.stages for node in stage.program.nodes} - {"constant", "number", "width"}
+
+
+def _result_shapes(plan: Plan, lead: Shape) -> list[Shape]:
+    return [evaluate(tensor.shape, lead) for tensor in plan.made if tensor.name in plan.results]
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, torch.Tensor)}
+
+    @property
+    def lead(self) -> str:
+        return max(self.tensors, key=lambda name: (self.tensors[name].numel(), self.tensors[name].dim()))
+
+    @property
+    def lead_shape(self) -> Shape:
+        return shape_of(self.tensors[self.lead])
+
+    def generalise(self, freedom: Freedom, shapes: dict[str, str]) -> Plan | None:
+        """The plan that both probes agree on: with the scalar arguments as run-time values, or else as they are."""
+        first, second = freedom.probes()
+        if evaluate(shapes[self.lead], first) != first:
+            return None
+        given = {name: x for name, x in self.arguments.items() if type(x) in (int, float)}
+        other = {name: x * 3 + type(x)(17.25 + place) for place, (name, x) in enumerate(given.items())}
+        for numbers, changed in [(given, other), ({}, {})] if given else [({}, {})]:
+            with contextlib.suppress(Untraceable):
+                plan = self.plan(freedom, first, shapes, numbers)
+                if plan == self.plan(freedom, second, shapes, changed):
+                    ones = tuple(size if size in second else 1 for size in first)
+                    return plan if self._keeps_its_shapes(plan, ones, shapes) else None
+        return None
+
+    def _keeps_its_shapes(self, plan: Plan, lead: Shape, shapes: dict[str, str]) -> bool:
+        """Where the free sizes are 1, which `squeeze` treats apart."""
+        try:
+            returned = self._run({name: evaluate(shape, lead) for name, shape in shapes.items()}, {})
+        except Untraceable:  # PyTorch itself refuses some such shapes, as in a batch norm of one value
+            return True
+        return [shape_of(x) for x in as_tuple(returned)] == _result_shapes(plan, lead)
+
+    def plan(self, freedom: Freedom, lead: Shape, shapes: dict[str, str], numbers: dict[str, Any]) -> Plan:
+        returned = self._run({name: evaluate(shape, lead) for name, shape in shapes.items()}, numbers)
+        results = as_tuple(returned)
+        if not results or not all(isinstance(x, Traced) and x.dtype in FLOATS for x in results):
+            raise Untraceable("it returns something other than floating-point tensors computed from its arguments")
+        names = ["out"] if len(results) == 1 else [f"out{place}" for place in range(len(results))]
+        wanted, made = [], []
+        for name, x in zip(names, results, strict=True):
+            wanted.append(Wanted(name, value_of(x), dtype_name(x.dtype), x.shape[-1] if x.dim() else 1))
+            forms = freedom.shapes(shape_of(x), lead)
+            made.append(Tensor(name, forms[0] if forms else repr(shape_of(x)), dtype_name(x.dtype)))
+        schedule = Schedule(lambda size: freedom.size(size, lead), {(type(x), x): name for name, x in numbers.items()})
+        schedule.add(wanted)
+        emptied = (0, *lead[1:])
+        empty = all(math.prod(evaluate(tensor.shape, emptied)) == 0 for tensor in made)
+        made += [Tensor(name, f"({freedom.size(v.size, lead)},)", "float32") for name, v in schedule.partials.items()]
+        indexed = [stage for stage in schedule.stages if any(node.op == "index" for node in stage.program.nodes)]
+        limits = [f"{stage.sizes[1]} > {MAX_INDEXED_WIDTH}" for stage in indexed]
+        return Plan(
+            parameters=tuple(self.arguments),
+            lead=self.lead,
+            declines=(*freedom.declines(), *self._other_scalars(numbers), *limits),
+            inputs=tuple(Tensor(name, shapes[name], dtype_name(x.dtype)) for name, x in self.tensors.items()),
+            made=tuple(made),
+            stages=tuple(schedule.stages),
+            results=tuple(names),
+            returns_tuple=isinstance(returned, tuple | list),
+            empty_with_lead=empty,
+        )
+
+    def _other_scalars(self, numbers: dict[str, Any]) -> list[str]:
+        conditions = []
+        for name, x in self.arguments.items():
+            if name in numbers:
+                conditions.append(f"type({name}) is not int" if type(x) is int else f"type({name}) not in (float, int)")
+            elif x is None or type(x) is bool:
+                conditions.append(f"{name} is not {x}")
+            elif type(x) in (int, float, str):
+                conditions.append(f"type({name}) is not {type(x).__name__} or repr({name}) != {repr(x)!r}")
+            elif not isinstance(x, torch.Tensor):
+                raise Untraceable(f"its argument {name} is a {type(x).__name__}")
+        return conditions
+
+    def _run(self, shapes: dict[str, Shape], numbers: dict[str, Any]) -> Any:
+        with torch.inference_mode(), Recording(), warnings.catch_warnings(action="ignore"):
+            inputs = {name: _input(name, shapes[name], x.dtype) for name, x in self.tensors.items()}
+            try:
+                return self.function(*(self.arguments | numbers | inputs).values())
+            except Untraceable:
+                raise
+            except Exception as error:  # the function may be anybody's
+                raise Untraceable(f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]) from error
+
+
+def _input(name: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    if dtype not in READABLE or 0 in shape:
+        raise Untraceable(f"its argument {name} is {'empty' if 0 in shape else dtype}")
+    value = Value("input", math.prod(shape), detail=(name, dtype_name(dtype)))
+    if dtype is torch.bool:
+        value = value_of(Traced(value, shape, torch.uint8) != 0)
+    return Traced(Contents(value, writable=False), shape, dtype)

@@ -1,0 +1,111 @@
+"""Triton kernels for row programs."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kexp import ops
+from kexp.kernels.family import Request
+from kexp.kernels.rowir import launcher, trace_workload
+from kexp.kernels.rowir.nodes import Plan, Program, Stage
+from kexp.kernels.triton.rows.loops import Round, rounds_of
+from kexp.kernels.triton.rows.statements import Steps
+from kexp.kernels.triton.rows.tiles import Tile, tiles
+from kexp.kernels.triton.sources import fill
+from kexp.records import Candidate, Shape, shape_text
+
+EARLY_LOADS = 16  # elements a thread, up to which there are registers to load everything before the first reduction
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What the template needs to write one stage."""
+
+    name: str
+    program: Program
+    tile: Tile
+    steps: Steps
+
+    @property
+    def parameters(self) -> list[str]:
+        pointers = [f"{operand.name}_ptr" for operand in self.program.operands]
+        pointers += [f"{output.name}_ptr" for output in self.program.outputs]
+        pointers += ["partial_ptr"] * (self.tile.layout == "split")
+        return [*pointers, *(self.steps.names[name] for name in self.program.numbers), *self.program.sizes]
+
+    @property
+    def fuses(self) -> bool:
+        """A fused `x * a - max(x * a)` is not zero at the maximum, and for a large x its exponential overflows."""
+        return all(self.program.nodes[place].op == "sum" for place in self.steps.reductions)
+
+    def straight(self) -> list[str]:
+        """The whole program, for a tile that holds all that it needs."""
+        nodes, outputs = self.program.nodes, self.program.outputs
+        early = ("element", "row") if self.tile.per_thread > EARLY_LOADS else ("element", "row", "column")
+        order = sorted(
+            range(len(nodes)), key=lambda place: not (nodes[place].op == "load" and nodes[place].kind in early)
+        )
+        return [*self.steps.lines(order), *map(self.steps.store, outputs)]
+
+    def rounds(self) -> list[Round]:
+        return rounds_of(self.steps)
+
+    def launch(self, place: int, stage: Stage) -> list[str]:
+        """Lines of the launcher, whose own names start with `stage` or `partial`."""
+        planned, numbers = f"stage{place}({', '.join(stage.sizes)})", "".join(f", {n}" for n in stage.numbers)
+        tensors = ", ".join(stage.tensors) + "," * (len(stage.tensors) == 1)
+        if self.tile.layout == "split":
+            size = f"({stage.sizes[0]}) * {len(self.steps.reductions) * self.tile.splits}"
+            return [
+                f"partial = {stage.tensors[-1]}.new_empty({size}, dtype=torch.float32)",
+                f"for stage in {planned}:",
+                f"    stage(({tensors.rstrip(',')}, partial){numbers})",
+            ]
+        guard = [f"if {stage.sizes[1]} > {self.tile.block}:", "    return NotImplemented"]
+        return [*(guard if self.tile.layout == "held" else []), f"{planned}(({tensors}){numbers})"]
+
+
+def propose(request: Request) -> list[Candidate]:
+    workload = request.workload
+    plan, sizes = trace_workload(workload)
+    op = ops.load(workload.op)
+    return [
+        Candidate(
+            "triton",
+            tile.name,
+            render(plan, chosen, op.name, op.formula, f"{workload.dtype} at {shape_text(workload.shape)}"),
+            params=dataclasses.asdict(tile),
+        )
+        for tile, chosen in choices(plan, sizes, ops.DTYPES[workload.dtype].itemsize)[: request.budget]
+    ]
+
+
+def choices(plan: Plan, sizes: Sequence[Shape], itemsize: int) -> list[tuple[Tile, list[Tile]]]:
+    """Each tile for the largest stage, with the tiles of all stages. The others take one that suits any width."""
+    found = [tiles(stage.program, size, itemsize) for stage, size in zip(plan.stages, sizes, strict=True)]
+    largest = max(range(len(sizes)), key=lambda place: math.prod(sizes[place][:2]))
+    fixed = [next(tile for tile in options if tile.layout != "held") for options in found]
+    return [(tile, [*fixed[:largest], tile, *fixed[largest + 1 :]]) for tile in found[largest]]
+
+
+def kernels_of(plan: Plan, chosen: Sequence[Tile], name: str) -> list[Kernel]:
+    stem = re.sub(r"\W|^\d", "_", name, flags=re.ASCII)
+    return [
+        Kernel(f"{stem}_kernel{place if len(chosen) > 1 else ''}", stage.program, tile, Steps(stage.program))
+        for place, (stage, tile) in enumerate(zip(plan.stages, chosen, strict=True))
+    ]
+
+
+def render(plan: Plan, chosen: Sequence[Tile], name: str, formula: str, tuned_for: str) -> dict[str, str]:
+    kernels = kernels_of(plan, chosen, name)
+    return fill(
+        "rows.py.jinja",
+        title=f"{name}: {formula}",
+        tuned_for=tuned_for,
+        kernels=kernels,
+        functions=set().union(*(kernel.steps.functions for kernel in kernels)),
+        precise=any(tensor.dtype == "float32" for tensor in plan.made if tensor.name in plan.results),
+        launcher=launcher(plan, lambda place, stage: kernels[place].launch(place, stage)),
+    )

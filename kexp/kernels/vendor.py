@@ -1,0 +1,124 @@
+"""The trusted implementations that torch carries but eager does not pick: candidates of the `torch` family."""
+
+import torch
+
+from kexp.kernels.family import Request
+from kexp.records import Candidate
+
+ONEDNN = """\
+import torch
+
+from kexp.runtime.packed import PackedWeights
+
+ROWS = {rows}  # oneDNN picks its layout for this many, and serves any number
+
+_weights = PackedWeights(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), ROWS))
+_linear = torch.ops.mkldnn._linear_pointwise
+
+
+def _fits(x, weight):
+    return weight.dim() == 2 and x.dim() > 1 and x.shape[-1] == weight.shape[1] and x.numel() and weight.numel()
+
+
+"""
+ONEDNN_KERNELS = {
+    "linear": """\
+def kernel(x, weight, bias):
+    if not _fits(x, weight) or (bias is not None and bias.shape != weight.shape[:1]):
+        return NotImplemented
+    if (packed := _weights.get(weight)) is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    return _linear.default(x, packed, None if bias is None else bias.contiguous(), "none", [], "")
+""",
+    "gated_mlp": """\
+def kernel(x, w_gate, w_up, w_down):
+    if not _fits(x, w_gate) or w_up.shape != w_gate.shape or w_down.shape[1:] != w_up.shape[:1]:
+        return NotImplemented
+    gate, up, down = _weights.get(w_gate), _weights.get(w_up), _weights.get(w_down)
+    if gate is None or up is None or down is None:
+        return NotImplemented
+    hidden = _linear.binary(x, _linear.default(x, gate, None, "swish", [], ""), up, None, "mul")
+    return _linear.default(hidden, down, None, "none", [], "")
+""",
+}
+MKL = """\
+import torch
+
+from kexp.runtime.packed import PackedWeights
+
+ROWS = {rows}  # MKL packs for exactly this many; with any other number torch reads the weight itself
+
+_weights = PackedWeights(lambda weight: torch.ops.mkl._mkl_reorder_linear_weight(weight.contiguous(), ROWS))
+_linear = torch.ops.mkl._mkl_linear.default
+
+
+def kernel(x, weight, bias):
+    if weight.dim() != 2 or x.dim() < 2 or x.shape[-1] != weight.shape[1] or not (x.numel() and weight.numel()):
+        return NotImplemented
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return NotImplemented
+    if (packed := _weights.get(weight)) is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    return _linear(x, packed, weight, None if bias is None else bias.contiguous(), ROWS)
+"""
+SDPA = """\
+import functools
+import math
+import threading
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# The choice holds for the whole process while it lasts, so MATH stays allowed: it serves every other caller.
+BACKENDS = list(dict.fromkeys([SDPBackend.{backend}, SDPBackend.MATH]))
+
+_choosing = threading.Lock()
+
+
+@functools.cache
+def _rank_backends(device):
+    # torch ranks them when it first chooses one. Inside `sdpa_kernel`, that ranking would be lost to later callers.
+    x = torch.empty(1, 1, 1, 8, device=device)
+    torch._fused_sdp_choice(x, x, x)
+
+
+def _faults(x):
+    # CUDA's fused back ends take it for granted that there are rows, and that each starts on 16 bytes.
+    return not x.numel() or math.gcd(x.data_ptr(), math.gcd(*x.stride()[:-1]) * x.itemsize) % 16
+
+
+def kernel(q, k, v, mask, is_causal, scale):
+    if q.is_cuda and (_faults(q) or _faults(k) or _faults(v) or (mask is not None and mask.data_ptr() % 16)):
+        return NotImplemented
+    _rank_backends(q.device)
+    grouped = q.shape[-3] != k.shape[-3]
+    with _choosing, sdpa_kernel(BACKENDS, set_priority=True):
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+"""
+# On a CPU, eager itself is the flash back end.
+SDPA_BACKENDS = {"cpu": ("MATH",), "cuda": ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "MATH")}
+
+
+def propose(request: Request) -> list[Candidate]:
+    return [Candidate("torch", name, {"kernel.py": source}) for name, source in _sources(request).items()]
+
+
+def _sources(request: Request) -> dict[str, str]:
+    workload, device = request.workload, request.device.kind
+    name, sources = workload.op.name, {}
+    if name == "attention":
+        return {f"sdpa_{each.lower()}": SDPA.format(backend=each) for each in SDPA_BACKENDS.get(device, ())}
+    if device != "cpu" or name not in ONEDNN_KERNELS or not _has_onednn(workload.dtype):
+        return {}
+    sources["onednn_packed"] = ONEDNN.format(rows=workload.shape[0]) + ONEDNN_KERNELS[name]
+    if name == "linear" and workload.dtype == "float32" and torch.backends.mkl.is_available():
+        sources["mkl_packed"] = MKL.format(rows=workload.shape[0])
+    return sources
+
+
+def _has_onednn(dtype: str) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    checks = {"bfloat16": "_is_mkldnn_bf16_supported", "float16": "_is_mkldnn_fp16_supported"}
+    return dtype not in checks or getattr(torch.ops.mkldnn, checks[dtype])()

@@ -1,0 +1,94 @@
+"""The file that stands between a user's kernel and its callers, and declines whatever the kernel does not support."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kexp import ops
+from kexp.records import Workload
+from kexp.user.kernels.declarations import LIMITS, Declared
+from kexp.user.problem import define
+
+HEADER = """from pathlib import Path
+
+from kexp.runtime.imports import import_local
+"""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a workload's op is called."""
+
+    workload: Workload
+    names: list[str]
+    shapes: dict[str, tuple[int, ...]]  # of the tensors in the timed call
+    optional: list[str]  # tensors that may be None
+    inputs: list[str]  # for a problem, those that are not its weights
+    in_place: list[str]  # those that a problem's own model updates
+
+    @staticmethod
+    def of(workload: Workload) -> "Signature":
+        op, arguments = ops.load(workload.op), ops.draw_arguments(workload, ops.timed_case(workload))
+        shapes = {name: tuple(x.shape) for name, x in zip(op.parameters, arguments, strict=True) if torch.is_tensor(x)}
+        optional = [name for name, hint in op.baseline.__annotations__.items() if hint == torch.Tensor | None]
+        if not workload.op.problem:
+            return Signature(workload, op.parameters, shapes, optional, op.parameters, [])
+        inputs = [name for name in op.parameters if name not in op.constants]
+        return Signature(workload, op.parameters, shapes, [], inputs, define(workload.op.problem)[0].in_place)
+
+    @property
+    def tensors(self) -> list[str]:
+        return [name for name in self.names if name in self.shapes or name in self.optional]
+
+
+def entry_source(
+    signature: Signature, file: str, name: str, is_class: bool, declared: Declared, point: Mapping[str, Any]
+) -> str:
+    problem = signature.workload.op.problem
+    sizes = f", {problem.params!r}" if problem and problem.params else ""
+    setup = f'_theirs = getattr(import_local(Path(__file__).parent / "source", {file!r}{sizes}), {name!r})'
+    keywords = [f"{key}={value!r}" for key, value in point.items()]
+    if is_class and problem:
+        header = problem.sources["kernel.py"]
+        setup += f"\n_theirs = Solution({', '.join(['_problem', '_theirs', *keywords])})"
+        weights = [each for each in signature.names if each not in signature.inputs]
+        call = f"_theirs.run([{', '.join(signature.inputs)}], [{', '.join(weights)}])"
+    elif is_class:
+        header, call = HEADER, f"_theirs({', '.join(signature.names)})"
+        setup += f"({', '.join(keywords)}).eval()"
+    else:
+        header, call = HEADER, f"_theirs({', '.join([*signature.names, *keywords])})"
+
+    body = [line for test in _declines(signature, declared) for line in (f"if {test}:", "    return NotImplemented")]
+    # Callers are promised that their arguments stay as they are, so the copy is part of the kernel and of its time.
+    body += [f"{each} = {each}.clone()" for each in dict.fromkeys([*declared.in_place, *signature.in_place])]
+    if declared.in_place:
+        body += [f"_result = {call}", f"return ({', '.join(declared.in_place)}) if _result is None else _result"]
+    else:
+        body += [f"return {call}"]
+    lines = "".join(f"    {line}\n" for line in body)
+    return f"{header}\n{setup}\n\n\ndef kernel({', '.join(signature.names)}):\n{lines}"
+
+
+def _declines(signature: Signature, declared: Declared) -> list[str]:
+    if signature.workload.dtype not in declared.dtypes:
+        return [f"{signature.workload.dtype!r} not in {declared.dtypes!r}"]
+    tests = [
+        test.replace("{limit}", str(declared.limits[key])) for key, test in LIMITS.items() if key in declared.limits
+    ]
+    tests += ["not {each}.is_contiguous()"] * declared.contiguous
+    tensors = [name for name in signature.tensors if name in signature.inputs]
+    lines = []
+    for name in tensors if declared.fixed_shape else []:
+        shape = signature.shapes.get(name)
+        lines.append(f"{name} is not None" if shape is None else _if_given(signature, name, f"{name}.shape != {shape}"))
+    for test in tests:
+        each = (_if_given(signature, name, test.format(lead=name, each=name)) for name in tensors)
+        lines.append(" or ".join(each) if "{each}" in test else next(each))
+    return lines
+
+
+def _if_given(signature: Signature, name: str, test: str) -> str:
+    return f"({name} is not None and {test})" if name in signature.optional else test

@@ -1,0 +1,252 @@
+"""Makes an `Op` of a problem, and refuses a problem on which no verdict would mean anything."""
+
+import inspect
+import keyword
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kexp.errors import KexpError
+from kexp.ops.inputs import Draw
+from kexp.ops.op import Arguments, Counts, Op, as_tuple, row_peak
+from kexp.records import Candidate, Case, Shape
+from kexp.user.problem.reading import PRODUCTS, blamed_on, open_problem
+from kexp.user.problem.reference import in_float64, sensitivity
+from kexp.user.problem.steps import Steps, leeway
+from kexp.user.problem.variations import VARIATIONS, varied_inputs, varied_weights
+
+FEW_ROWS = 3
+RESERVED = ("torch", "model", "kernel", "shape", "size")  # names that generated code uses
+
+BASELINE = """
+
+def model({parameters}):
+    return _problem.run(({inputs}), ({weights}))
+
+
+model.own_weights = list(_problem.weights.values())
+"""
+
+
+@dataclass(frozen=True)
+class ProblemOp(Op):
+    # Where the model has a step: (float64 arguments, float64 outputs, dtype) to what each element may err by besides.
+    leeway: Callable[[Arguments, Sequence[np.ndarray], torch.dtype], Sequence[np.ndarray]] | None = None
+
+
+class _Work(TorchFunctionMode):
+    """Counts the elements that eager's steps move, and their FLOPs: one an element, but for products."""
+
+    flops = moved = 0
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        read = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if isinstance(result, torch.Tensor) and read and not result._is_view():
+            self.moved += result.numel() + sum(tensor.numel() for tensor in read)
+            if name in PRODUCTS:
+                self.flops += 2 * result.numel() * read[0].shape[-1]
+            elif re.fullmatch(r"conv(_transpose)?\dd", name) and len(read) > 1:
+                self.flops += 2 * (read[0] if "transpose" in name else result).numel() * read[1][0].numel()
+            else:
+                self.flops += max(result.numel(), read[0].numel())
+        return result
+
+
+def _cast(values: Sequence[Any], dtype: torch.dtype) -> Arguments:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None).contiguous()
+
+    return tuple(cast(value) if isinstance(value, torch.Tensor) else value for value in values)
+
+
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _identifiers(names: Sequence[str]) -> list[str]:
+    taken: list[str] = []
+    for name in (re.sub(r"\W", "_", name, flags=re.ASCII).lstrip("_") for name in names):
+        name = name if name[:1].isalpha() else f"layer_{name}"
+        while name in (*taken, *RESERVED) or keyword.iskeyword(name):
+            name += "_"
+        taken.append(name)
+    return taken
+
+
+class Definition:
+    """What one run of the model on its own inputs shows."""
+
+    def __init__(self, source: Candidate) -> None:
+        self.source, self.problem = source, open_problem(source)
+        with blamed_on(source.name):
+            own = self.problem.inputs(0)
+        self._check_inputs(own)
+        self.count, self.weights = len(own), list(self.problem.weights.values())
+        self.own_dtype = next((x.dtype for x in _tensors(own) if x.is_floating_point()), torch.float32)
+        self.example = _cast([*own, *self.weights], torch.float32)
+        self.shape = tuple(_tensors(own)[0].shape)
+        self.names = _identifiers([*self._input_names(), *self.problem.weights])
+
+        given = [value.clone() if torch.is_tensor(value) else value for value in self.example[: self.count]]
+        self.work = _Work()
+        with blamed_on(source.name), torch.no_grad(), self.work, Steps() as steps:
+            self.outputs = as_tuple(self.problem.run(given, self.example[self.count :]))
+        if not self.outputs or len(_tensors(self.outputs)) != len(self.outputs):
+            raise KexpError(f"The model of {source.name} must return a tensor, or a flat tuple of tensors.")
+        if any(tensor.is_complex() for tensor in _tensors([*own, *self.outputs])):
+            raise KexpError(f"The model of {source.name} takes or gives complex numbers; use torch.view_as_real.")
+        self.has_steps = bool(steps.seen)
+        self.in_place = [
+            self.names[index] for index, value in enumerate(given) if torch.is_tensor(value) and value._version
+        ]
+
+        inputs = "".join(f"{name}{'.clone()' * (name in self.in_place)}, " for name in self.names[: self.count])
+        weights = "".join(f"{name}, " for name in self.names[self.count :])
+        text = BASELINE.format(parameters=", ".join(self.names), inputs=inputs.strip(), weights=weights.strip())
+        sources = source.sources | {"kernel.py": source.sources["kernel.py"] + text}
+        self.eager = Candidate("baseline", "eager", sources, "kernel.py:model")
+        namespace: dict[str, Any] = {"_problem": self.problem}
+        exec(text, namespace)
+        self.model = namespace["model"]
+
+    def _check_inputs(self, own: Sequence[Any]) -> None:
+        others = [value for value in own if not isinstance(value, torch.Tensor | int | float | str | None)]
+        if others or not _tensors(own) or not all(tensor.numel() for tensor in _tensors(own)):
+            found = f"a {type(others[0]).__name__}" if others else "an empty tensor, or none"
+            raise KexpError(f"get_inputs of {self.source.name} must give tensors and numbers, and gave {found}.")
+
+    def _input_names(self) -> list[str]:
+        parameters = inspect.signature(self.problem.model.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        return [names[index] if index < len(names) else f"input{index}" for index in range(self.count)]
+
+    def accepts(self, inputs: Sequence[Any], weights: Sequence[Any], dtype: torch.dtype) -> bool:
+        """Whether these lie in the model's domain: it runs, and its output is as finite as on its own inputs."""
+        try:
+            with blamed_on(self.source.name), torch.no_grad():
+                outputs = as_tuple(self.model(*_cast([*inputs, *weights], dtype)))
+        except KexpError:
+            return False
+        return all(
+            new.isfinite().all() or not old.isfinite().all() for new, old in zip(outputs, self.outputs, strict=True)
+        )
+
+    def _first_rows(self, inputs: Sequence[Any], rows: int) -> list[Any]:
+        return [x[:rows] if torch.is_tensor(x) and x.shape[:1] == self.shape[:1] else x for x in inputs]
+
+    def inputs(self, draw: Draw, shape: Shape, other_weights: bool = False) -> Arguments:
+        with blamed_on(self.source.name):
+            inputs, weights = self.problem.inputs(draw.generator.initial_seed()), self.weights
+        if shape != self.shape:
+            inputs = self._first_rows(inputs, shape[0])
+        if other_weights:
+            weights = varied_weights(
+                weights, draw, partial(self.accepts, inputs, dtype=draw.dtype), self.names[self.count :]
+            )
+        if draw.values in VARIATIONS:
+            inputs = varied_inputs(inputs, draw, partial(self.accepts, weights=weights, dtype=draw.dtype))
+        return _cast([*inputs, *weights], draw.dtype)
+
+    def cases(self, shape: Shape) -> list[Case]:
+        other = {"other_weights": True} if self.weights else {}
+        few = (FEW_ROWS, *shape[1:])
+        fewer = [
+            Case("few_rows", few),
+            Case("few_rows_signed", few, "signed"),
+            Case("few_rows_strided", few, "signed", "strided"),
+        ]
+        return [
+            *(fewer if self._takes_fewer_rows else []),
+            Case("own_inputs", shape),
+            *(Case(kind, shape, kind) for kind in VARIATIONS),
+            *(Case(f"other_weights_{kind}", shape, kind, options=other) for kind in ("normal", "signed") if other),
+        ]
+
+    @cached_property
+    def _takes_fewer_rows(self) -> bool:
+        inputs = self._first_rows(self.example[: self.count], FEW_ROWS)
+        spaced = [x.repeat_interleave(2, -1)[..., ::2] if torch.is_tensor(x) and x.dim() else x for x in inputs]
+        try:
+            with blamed_on(self.source.name), torch.no_grad():
+                self.model(*spaced, *self.example[self.count :])
+        except KexpError:
+            return False
+        return self.shape[:1] > (FEW_ROWS,)
+
+    def counts(self, shape: Shape, **options: Any) -> Counts:
+        moved = sum(tensor.numel() for tensor in _tensors([*self.example, *self.outputs]))
+        written = sum(output.numel() for output in self.outputs)
+        return Counts(self.work.flops, moved, written, self.work.moved if self.work.moved > moved else None)
+
+    def summed(self, shape: Shape) -> int:
+        """A bound from the shapes alone: an axis, one sample, a weight's fan-in, or all that shrinks to one output."""
+        tensors = _tensors(self.example)
+        shrinks = tensors[0].numel() // max(min(output.numel() for output in self.outputs), 1)
+        return max(shrinks, *(max(math.prod(tensor.shape[1:]), *tensor.shape, 1) for tensor in tensors))
+
+    def scale(self, arguments: Arguments, outputs: Sequence[np.ndarray], precision: float) -> list[np.ndarray]:
+        """The output's usual size counts too, since a step such as exp(x) - 1 errs as much on small inputs."""
+        usual = [float(np.median(row_peak(output.float().numpy()))) for output in self.outputs]
+        parts = zip(outputs, sensitivity(self.model, arguments, outputs), usual, strict=True)
+        return [row_peak(output.astype(np.float64)) + precision * (moved + size) for output, moved, size in parts]
+
+    def check_meaningful(self, dtype: torch.dtype) -> None:
+        name = self.source.name
+        with blamed_on(f"In {dtype}, {name}"), torch.no_grad():
+            self.model(*_cast(self.example, dtype))
+        first = self.reference(*self.example)
+        if _differ(first, self.reference(*self.example), 0.0):
+            raise KexpError(
+                f"The model of {name} is random, or keeps state: it gave two outputs for one input, even in eval "
+                "mode. No kernel can be checked against it; take that step out."
+            )
+        # Under a thousandth of float32's own error, a change is float64's rounding.
+        errors = (np.abs(ours.float().numpy() - exact) for ours, exact in zip(self.outputs, first, strict=True))
+        noise = 1e-3 * max(float(np.max(error, where=np.isfinite(error), initial=0)) for error in errors)
+        for seed, kind in enumerate(("signed", "large", "normal", "negative"), 1):
+            other = self.inputs(Draw(Case(kind, self.shape, kind, seed=seed), torch.float32), self.shape)
+            if _differ(first, self.reference(*other), noise):
+                return
+        raise KexpError(
+            f"The output of {name} ignores its inputs: other values, signs and sizes all gave the same. A constant "
+            "would win, so mend the model or its get_inputs."
+        )
+
+    def reference(self, *arguments: Any) -> tuple[np.ndarray, ...]:
+        with blamed_on(f"In float64, which is the reference, {self.source.name}"):
+            return in_float64(self.model, *arguments)
+
+
+def _differ(left: Sequence[np.ndarray], right: Sequence[np.ndarray], noise: float) -> bool:
+    pairs = zip(left, right, strict=True)
+    return any(a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=noise, equal_nan=True) for a, b in pairs)
+
+
+_definitions: dict[str, tuple[Definition, Op]] = {}
+
+
+def define(source: Candidate) -> tuple[Definition, Op]:
+    if source.sha256 not in _definitions:
+        found = Definition(source)
+        op = ProblemOp(
+            formula="the forward pass of the problem's Model",
+            baseline=found.model,
+            reference=found.reference,
+            inputs=found.inputs,
+            cases=found.cases,
+            counts=found.counts,
+            scale=found.scale,
+            summed=found.summed,
+            constants=tuple(found.names[found.count :]),
+            leeway=partial(leeway, found.model) if found.has_steps else None,
+        )
+        _definitions[source.sha256] = found, op
+    return _definitions[source.sha256]

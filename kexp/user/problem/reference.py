@@ -1,0 +1,66 @@
+"""A problem's model in float64, and the scale against which its errors are measured."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from kexp.ops.op import Arguments, as_tuple, row_peak
+from kexp.user.problem.variations import is_continuous
+
+NARROW = (torch.float32, torch.bfloat16, torch.float16)
+CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+NUDGE = 2.0**-12  # far above float32's rounding, and small enough for a model to answer in proportion
+NUDGED_VALUES = 6  # how many changes of the output the scale of each row rests on, at least
+
+
+class Float64Mode(TorchFunctionMode):
+    """Widens what a model casts or creates in a narrower type."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = [_widened(arg) for arg in args], {key: _widened(arg) for key, arg in (kwargs or {}).items()}
+        if func is F.rms_norm and kwargs.get("eps") is None:  # its default eps depends on the dtype
+            kwargs["eps"] = torch.finfo(torch.float32).eps
+        return _widened((torch.Tensor.double if func in CASTS else func)(*args, **kwargs))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype in NARROW:
+        return value.double()
+    return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+
+
+def _tensors(arguments: Arguments) -> list[Any]:
+    return [torch.from_numpy(value) if isinstance(value, np.ndarray) else _widened(value) for value in arguments]
+
+
+def in_float64(model: Callable[..., Any], *arguments: Any) -> tuple[np.ndarray, ...]:
+    tensors = _tensors(arguments)
+    with torch.no_grad(), Float64Mode():
+        outputs = as_tuple(model(*tensors))
+    return tuple(output.numpy().copy() for output in outputs)
+
+
+def sensitivity(model: Callable[..., Any], arguments: Arguments, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """By row, how far the outputs move per relative change of the arguments: the size of whatever cancels in them."""
+    generator = torch.Generator().manual_seed(0)
+    peaks = [np.zeros(row_peak(output).shape) for output in outputs]
+    narrowest = min(np.atleast_1d(output).shape[-1] for output in outputs)
+
+    def nudged(value: Any) -> Any:
+        if not is_continuous(value):
+            return value
+        # Towards zero, which keeps a probability under 1.
+        return value * (1 - 2 * NUDGE * torch.rand(value.shape, generator=generator))
+
+    for _ in range(-(-NUDGED_VALUES // max(narrowest, 1))):
+        with suppress(RuntimeError):  # the nudge left the model's domain
+            moved = in_float64(model, *map(nudged, _tensors(arguments)))
+            for peak, new, old in zip(peaks, moved, outputs, strict=True):
+                if new.shape == old.shape:  # a selection's length follows the values
+                    np.maximum(peak, row_peak(np.subtract(new, old, dtype=np.float64)) / NUDGE, out=peak)
+    return peaks

@@ -1,0 +1,50 @@
+"""Every matrix op through the real validator: each dtype, tuning and vector width."""
+
+import pytest
+
+from kexp.kernels import vendor
+from kexp.kernels.family import Request
+from kexp.records import DeviceSpec
+from kexp.runtime import native
+
+OPS = ["linear", "matmul", "gated_mlp", "attention"]
+HALVES = ["bfloat16", "float16"]
+
+
+def assert_covers_all(trial):
+    assert (trial.status, trial.not_covered) == ("valid", ()), trial.reason
+
+
+@pytest.mark.parametrize("dtype", ["float32", *HALVES])
+@pytest.mark.parametrize("name", OPS)
+def test_first_candidate_passes_every_case(name, dtype, workload, kernel_for, validator):
+    assert_covers_all(validator(workload(name, dtype)).validate(kernel_for(name, dtype)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["linear", "matmul", "attention"])
+def test_every_tuning_passes_and_they_need_two_builds(name, workload, propose, load, validator):
+    candidates, check = propose(workload(name), 12), validator(workload(name))
+    assert len({each.sha256 for each in candidates}) == len(candidates) > 2
+    assert len({each.sources[each.native_sources[0]] for each in candidates}) == 2
+    for candidate in candidates:
+        assert_covers_all(check.validate(load(candidate)))
+
+
+@pytest.mark.skipif("avx2" not in native.cpu_features(), reason="the flags are x86's")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", pytest.param("-mno-avx", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", *(pytest.param(d, marks=pytest.mark.full) for d in ("float32", "float16"))]
+)
+@pytest.mark.parametrize("name", ["linear", "attention"])
+def test_narrower_vectors_pass(name, dtype, flag, monkeypatch, workload, kernel_for, validator):
+    monkeypatch.setenv("CXX", f"{native.compiler()} {flag}")
+    assert_covers_all(validator(workload(name, dtype)).validate(kernel_for(name, dtype)))
+
+
+@pytest.mark.parametrize("name", ["linear", "gated_mlp", "attention"])
+def test_vendor_implementations_pass(name, workload, load, validator):
+    candidates, check = vendor.propose(Request(workload(name), DeviceSpec(), 8)), validator(workload(name))
+    if not candidates:
+        pytest.skip("this build of torch has no oneDNN")
+    assert {check.validate(load(candidate)).status for candidate in candidates} == {"valid"}
