@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from kexp import ops
-from kexp.bench import station
+from kexp.bench import jobs
 from kexp.bench.validate import describe
 from kexp.bench.worker import JobFailed, Limits, Worker, Zygote
 from kexp.devices import host
@@ -70,7 +70,7 @@ class Bench:
 
     def validate(self, workload: Workload, candidate: Candidate, seed: int, case: str | None = None) -> Trial:
         try:
-            trial = self.run(station.validate, workload, candidate, seed, case)
+            trial = self.run(jobs.validate, workload, candidate, seed, case)
         except JobFailed as failed:
             reason = f"{failed.mark}: {failed.reason}" if failed.mark else failed.reason
             running = next((each for each in ops.all_cases(workload, seed) if describe(each) == failed.mark), None)
@@ -125,4 +125,4 @@ class Bench:
 def _replicate(
     worker: Worker, workload: Workload, arms: Mapping[str, Candidate], seed: int, interleaved: bool
 ) -> Replicate:
-    return dataclasses.replace(worker.run(station.replicate, workload, arms, seed, interleaved), worker=worker.number)
+    return dataclasses.replace(worker.run(jobs.replicate, workload, arms, seed, interleaved), worker=worker.number)

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from kexp.bench.budget import Answer, Wrong
+from kexp.bench.tolerance import Answer, Wrong
 
 MIN_ROWS, MAX_ROWS, MAX_COLUMNS = 64, 256, 512
 # All in ulp, relative to the value.

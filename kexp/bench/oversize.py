@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from kexp import ops
-from kexp.bench.budget import Answer
+from kexp.bench.tolerance import Answer
 from kexp.devices import host
 from kexp.ops.op import Arguments
 from kexp.records import Case, Workload

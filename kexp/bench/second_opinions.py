@@ -8,7 +8,7 @@ from functools import partial
 from statistics import median
 
 from kexp import devices
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
 from kexp.records import Candidate, Workload
 
 Arms = Mapping[str, Candidate]

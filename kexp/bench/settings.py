@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kexp.bench.budget import Wrong
+from kexp.bench.tolerance import Wrong
 
 # What eager's arms and the clock go through.
 FUNCTIONS = {"torch.nn.functional": F, "time": time}

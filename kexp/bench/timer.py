@@ -12,8 +12,8 @@ import torch
 
 from kexp import ops
 from kexp.bench import settings
-from kexp.bench.budget import Wrong, answers
 from kexp.bench.placement import Inputs
+from kexp.bench.tolerance import Wrong, answers
 from kexp.bench.validate import check_values, read_outputs, scrub, tensors
 from kexp.devices import host
 from kexp.devices.device import Block, Device

@@ -12,7 +12,7 @@ import torch
 from kexp import ops
 from kexp.bench import oversize, settings
 from kexp.bench.bias import check_unbiased
-from kexp.bench.budget import Answer, Wrong, answers
+from kexp.bench.tolerance import Answer, Wrong, answers
 from kexp.devices import host
 from kexp.devices.device import Device
 from kexp.ops.cases import OVERSIZE

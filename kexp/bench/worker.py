@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import psutil
 
 import kexp
-from kexp.bench.budget import Wrong
-from kexp.bench.station import MARK_BYTES
+from kexp.bench.jobs import MARK_BYTES
+from kexp.bench.tolerance import Wrong
 from kexp.devices import host
 from kexp.errors import KexpError
 from kexp.records import DeviceSpec, Failure, Status

@@ -16,8 +16,8 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
 from kexp import ops
-from kexp.bench.budget import Wrong
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
+from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
 
 

@@ -14,7 +14,7 @@ from kexp.search.repeat import Resumed
 from kexp.search.search import Plan, search
 from kexp.search.study import Study
 from kexp.tracking import Run, StoredRun
-from kexp.tracking.finding import stored_runs
+from kexp.tracking.lookup import stored_runs
 
 LOOK_BACK = 200  # runs; the same search is not looked for among older ones
 _IRRELEVANT = ("json", "tracking", "limits", "resume")  # keys of the config that do not change what is searched

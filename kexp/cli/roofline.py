@@ -10,7 +10,7 @@ from rich.table import Table
 
 from kexp import devices
 from kexp.bench import ncu
-from kexp.bench.ceilings import ceilings_of
+from kexp.bench.roofline import ceilings_of
 from kexp.cli.console import duration, terminal
 from kexp.cli.devices import device_spec
 from kexp.cli.locks import device_lock

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from kexp.bench.ceilings.roof import bandwidth
+from kexp.bench.roofline.roof import bandwidth
 from kexp.records import Ceilings, Record, Roof, ShapeResult, shape_text
 
 MARKERS = "os^Dv<>"  # by arm; each shape has a colour

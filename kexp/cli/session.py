@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kexp import devices
-from kexp.bench import station
+from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed, Limits
 from kexp.cli.console import terminal
@@ -64,7 +64,7 @@ def session(
     ):
         bench.attach(run.sources, run.folder / "workers.log")
         try:
-            run.describe({**_versions(), **bench.run(station.environment)})
+            run.describe({**_versions(), **bench.run(jobs.environment)})
             run.sync()
             yield run, bench
         except JobFailed as failed:

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from kexp.runtime.routes import Route
+from kexp.runtime.guards.paths import Route
 
 Dim = Any  # an int, or a polynomial in the symbols that steps declare
 

@@ -14,7 +14,7 @@ from kexp.compiler.passes.patterns import drop_no_ops, find_attention, find_rope
 from kexp.compiler.passes.promoted import call_promoted
 from kexp.errors import KexpError
 from kexp.records import Candidate
-from kexp.runtime.plan import REGIONS
+from kexp.runtime.regions_file import REGIONS
 from kexp.search.bundling import write_kernel, write_manifest
 
 REWRITES = (

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from kexp.compiler.ir import Step, Untraceable
-from kexp.runtime.code import LITERALS
 from kexp.runtime.flat import as_inference, edited, rotated
-from kexp.runtime.routes import CONTAINERS
+from kexp.runtime.guards.code import LITERALS
+from kexp.runtime.guards.paths import CONTAINERS
 
 NAMESPACES = {
     "F": F,

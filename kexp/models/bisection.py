@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from kexp.bench.bench import Bench
-from kexp.bench.budget import Wrong
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
+from kexp.bench.tolerance import Wrong
 from kexp.bench.worker import JobFailed
 from kexp.compiler.pipeline import MIN_PLAIN_STEPS
 from kexp.models import variants
+from kexp.models.accuracy.verify import Check, verify
 from kexp.models.scenario import Scenario
 from kexp.models.timing import Terms
 from kexp.models.variants import Choice, Variant
-from kexp.models.verify import Check, verify
 from kexp.records import Candidate, Proposed
 from kexp.search.search import Steps
 

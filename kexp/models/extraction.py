@@ -13,10 +13,10 @@ from statistics import fmean, median
 import torch
 
 from kexp import compiler, ops
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
 from kexp.models import inputs
-from kexp.models.loading import load
 from kexp.models.scenario import Scenario
+from kexp.models.sources.loading import load
 from kexp.records import Shape, shape_text
 
 TRACED_STEPS = 2  # of a decode; the steps after these differ only in the length of the cache

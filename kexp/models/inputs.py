@@ -13,12 +13,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kexp import ops
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
 from kexp.errors import KexpError
-from kexp.models.compare import named_values
-from kexp.models.loading import load
+from kexp.models.accuracy.compare import named_values
 from kexp.models.scenario import Call, Scenario
-from kexp.models.source import DEFAULT_BATCH, Source, one_line
+from kexp.models.sources.loading import load
+from kexp.models.sources.source import DEFAULT_BATCH, Source, one_line
 from kexp.models.text import read_requests
 from kexp.ops.saved import read_tensors
 from kexp.records import Shape

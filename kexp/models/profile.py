@@ -9,12 +9,12 @@ from statistics import median
 
 import torch
 
-from kexp.bench.ceilings import ceilings_of
-from kexp.bench.ceilings.roof import bandwidth
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
+from kexp.bench.roofline import ceilings_of
+from kexp.bench.roofline.roof import bandwidth
 from kexp.models import inputs
-from kexp.models.loading import load, weights
 from kexp.models.scenario import Scenario, copied
+from kexp.models.sources.loading import load, weights
 from kexp.models.spans import Recorder, Span
 from kexp.records import Ceilings, Hotspot, Profiled, Timing, shape_text
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from kexp import compiler
 from kexp.bench.worker import JobFailed
 from kexp.models import variants
+from kexp.models.accuracy.verify import Check, ordinary_error, verify
 from kexp.models.bisection import Bisection
 from kexp.models.scenario import Scenario
 from kexp.models.stages import ModelStages
 from kexp.models.variants import Choice, Variant
-from kexp.models.verify import Check, ordinary_error, verify
 from kexp.records import Candidate, Note, Proposed, Trial
 from kexp.search.search import Steps
 from kexp.search.stages import ArmFailed

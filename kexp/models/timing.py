@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kexp.bench.station import SLOW_START_S, Station
+from kexp.bench.jobs import SLOW_START_S, Station
 from kexp.devices import host
 from kexp.devices.device import Device
 from kexp.kernels.family import Unfit
 from kexp.models import inputs
+from kexp.models.accuracy.compare import check_outputs
 from kexp.models.arm import Arm, ModuleArm
 from kexp.models.baselines import BASELINES
-from kexp.models.compare import check_outputs
-from kexp.models.loading import load, twin, weights
 from kexp.models.scenario import Call, Scenario
-from kexp.models.source import one_line
+from kexp.models.sources.loading import load, twin, weights
+from kexp.models.sources.source import one_line
 from kexp.records import Candidate, Replicate, Timing
 from kexp.runtime.kernel import import_entry
 

@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 import torch
 
 from kexp import compiler
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
 from kexp.compiler.pipeline import MIN_PLAIN_STEPS, PATTERNS
 from kexp.models import inputs
+from kexp.models.accuracy.verify import Check
 from kexp.models.extraction import traced_form
-from kexp.models.loading import load
 from kexp.models.scenario import Scenario
-from kexp.models.verify import Check
+from kexp.models.sources.loading import load
 from kexp.records import Candidate
 
 

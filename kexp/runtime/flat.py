@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kexp.runtime.facts import PLAIN_TENSORS
+from kexp.runtime.guards.describe import PLAIN_TENSORS
 
 MAX_KEPT_BYTES = 256 << 20  # one very large call should not hold its memory for ever
 MAPPED_BYTES = 32 << 20  # from this size on, glibc asks the system for new pages every time

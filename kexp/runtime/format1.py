@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from kexp.runtime.code import LITERALS, is_library, module_name
-from kexp.runtime.facts import PLAIN_TENSORS, describe, is_constant
 from kexp.runtime.flat import EMPTY
-from kexp.runtime.routes import ABSENT, Key, Raised, Route, Values, frozen, own_tables
-from kexp.runtime.snapshot import Guards
+from kexp.runtime.guards.code import LITERALS, is_library, module_name
+from kexp.runtime.guards.describe import PLAIN_TENSORS, describe, is_constant
+from kexp.runtime.guards.paths import ABSENT, Key, Raised, Route, Values, frozen, own_tables
+from kexp.runtime.guards.snapshot import Guards
 
 SOURCE_MARK = ", source "
 KEYS_ARGUMENT = 25  # of `run_attention`

@@ -12,11 +12,11 @@ from torch import nn
 
 from kexp.runtime import native, packed
 from kexp.runtime.bundle import MANIFEST, BundleError, read_manifest
-from kexp.runtime.facts import runs_own_forward
+from kexp.runtime.dispatch import Region, Shared, Variant
+from kexp.runtime.guards.describe import runs_own_forward
 from kexp.runtime.kernel import import_entry
 from kexp.runtime.override import Override, can_override, is_overridden
-from kexp.runtime.plan import Plan
-from kexp.runtime.regions import Region, Shared, Variant
+from kexp.runtime.regions_file import Plan
 
 
 class Handle:

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 
 from kexp import ops
-from kexp.bench import station
+from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed
 from kexp.kernels import aten
@@ -13,7 +13,7 @@ SLACK_BYTES = 4096  # a scalar or a padded tail is no rise
 
 
 def blind_spots(bench: Bench, workload: Workload, seed: int) -> Iterator[Note]:
-    for text in bench.run(station.blind_spots, workload, seed):
+    for text in bench.run(jobs.blind_spots, workload, seed):
         yield Note(text)
 
 
@@ -31,7 +31,7 @@ def memory_note(workload: Workload, candidate: Candidate, candidate_bytes: int, 
 
 def _peaks(bench: Bench, workload: Workload, candidate: Candidate) -> Generator[Note, None, tuple[int, int] | None]:
     try:
-        peaks = bench.run(station.peak_bytes, workload, {"eager": aten.baseline(workload), "candidate": candidate})
+        peaks = bench.run(jobs.peak_bytes, workload, {"eager": aten.baseline(workload), "candidate": candidate})
     except JobFailed as failed:
         yield Note(f"The peak memory of {candidate.name} could not be measured: {failed.reason}.")
         return None

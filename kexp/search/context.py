@@ -5,8 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from statistics import median
 
 from kexp import devices
-from kexp.bench import ceilings as roofline
-from kexp.bench import second_opinions
+from kexp.bench import roofline, second_opinions
 from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed
 from kexp.gates import statistics

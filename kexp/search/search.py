@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kexp import devices, ops
-from kexp.bench import station
+from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.gates import Gate, statistics
 from kexp.kernels import BASELINES, FAMILIES
@@ -162,9 +162,9 @@ class ShapeSearch:
         arms = {"candidate": best, **baselines}
         replicates = yield from self.report(arms)
         with self.stages.blame(arms):
-            peaks = self.bench.run(station.peak_bytes, self.workload, arms)
+            peaks = self.bench.run(jobs.peak_bytes, self.workload, arms)
             packs = ops.load(self.workload.op).constants and best.family != "compile"
-            packing = self.bench.run(station.packing, self.workload, best) if packs else None
+            packing = self.bench.run(jobs.packing, self.workload, best) if packs else None
         if checking.memory_rise(peaks["candidate"], peaks["eager"]):
             yield Note(f"{checking.memory_note(self.workload, best, peaks['candidate'], peaks['eager'])}.")
         if cause := next(filter(None, map(self.plan.gate.disturbance, replicates)), None):
@@ -184,7 +184,7 @@ class ShapeSearch:
             peak_bytes=peaks,
             packed_bytes=packing.nbytes if packing else 0,
             packing_ns=packing.elapsed_ns if packing else 0,
-            timer_overhead_ns=self.bench.run(station.timer_overhead_ns, self.workload),
+            timer_overhead_ns=self.bench.run(jobs.timer_overhead_ns, self.workload),
             other_clocks_ns=(yield from context.other_clocks(self.bench, self.workload, arms, replicates)),
         )
         return (yield from context.under_the_roof(self.bench, result, self.workload, self.plan.ceilings))

@@ -11,8 +11,8 @@ from statistics import median
 import torch
 
 from kexp import ops
-from kexp.bench.ceilings.probes import NativeProbes
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
+from kexp.bench.roofline.probes import NativeProbes
 from kexp.bench.timer import Timer
 from kexp.records import Candidate, Workload
 from kexp.runtime import native

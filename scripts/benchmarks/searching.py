@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kexp.bench import station
+from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.bench.worker import Limits
 from kexp.cli.launch import read_option
@@ -43,7 +43,7 @@ def open_bench(title: str, kind: str, cache: str | None = None) -> Iterator[Benc
     device = DeviceSpec(kind, host.default_threads(), cache=cache or read_option("device", kind)["cache"])
     with tempfile.TemporaryDirectory() as folder, Bench(device, Limits()) as bench:
         bench.attach(Path(folder), Path(folder) / "workers.log")
-        model = bench.run(station.environment)["device_model"]
+        model = bench.run(jobs.environment)["device_model"]
         print(f"\n## {title}\n\n{model}, {device.threads} threads, {device.cache} cache, torch {torch.__version__}\n")
         yield bench
 

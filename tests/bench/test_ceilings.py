@@ -6,7 +6,7 @@ import pytest
 
 from kexp import devices
 from kexp.bench import ncu
-from kexp.bench.ceilings import beats_the_roof, ceilings_of, measure, probes, roof_now, roof_of
+from kexp.bench.roofline import beats_the_roof, ceilings_of, measure, probes, roof_now, roof_of
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
 

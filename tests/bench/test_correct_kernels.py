@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from kexp import devices, ops
-from kexp.bench import oversize, standins, validate
-from kexp.bench.budget import Wrong, answers
+from kexp.bench import mutants, oversize, validate
+from kexp.bench.tolerance import Wrong, answers
 from kexp.bench.validate import Validator
 from kexp.cli.launch import read_option
 from kexp.cli.usage import CONF
@@ -183,7 +183,7 @@ def test_eager_passes_and_every_stand_in_fails(op, dtype):
     checker = validator(op, dtype)
     trial = checker.validate(checker.op.baseline)
     assert trial.status == "valid", trial.reason
-    assert list(standins.blind_spots(checker)) == []
+    assert list(mutants.blind_spots(checker)) == []
 
 
 @pytest.mark.full

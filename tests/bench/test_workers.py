@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from kexp.bench import station
+from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed, Limits
 from kexp.records import Candidate, DeviceSpec, OpSpec, Workload
@@ -74,4 +74,4 @@ def test_a_fault_while_timing_names_its_arm(bench):
 
 def test_peak_memory_counts_temporaries(bench):
     arms = {"lean": stored(bench, RIGHT), "wasteful": stored(bench, "return torch.softmax(x.repeat(3, 1)[:64], -1)")}
-    assert bench.run(station.peak_bytes, WORKLOAD, arms) == {"lean": 65536, "wasteful": 4 * 65536}
+    assert bench.run(jobs.peak_bytes, WORKLOAD, arms) == {"lean": 65536, "wasteful": 4 * 65536}

@@ -18,8 +18,8 @@ from kexp.cli.schema import typed
 from kexp.cli.usage import CONF
 from kexp.errors import KexpError
 from kexp.models import inputs
-from kexp.models.loading import load, twin
 from kexp.models.scenario import ModelSpec, Scenario
+from kexp.models.sources.loading import load, twin
 from kexp.records import Candidate, Interval, Note, Proposed, ShapeResult
 from kexp.runtime import native
 from kexp.tracking import Store, find_run

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from kexp import compiler
 from kexp.compiler.passes import cuda_graphs
-from kexp.runtime import graphs
+from kexp.runtime import cuda_graph
 
 TORCH_ONLY = {"kernels": {"linear 8 to 8": None}, "rewrites": ["drop_no_ops", "cuda_graphs"]}
 
@@ -68,7 +68,7 @@ def made(monkeypatch):
     """The graphs that were begun."""
     begun, current = [], Stream()
     monkeypatch.setattr(cuda_graphs, "DEVICE", "cpu")
-    monkeypatch.setattr(graphs, "_streams", {})
+    monkeypatch.setattr(cuda_graph, "_streams", {})
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: begun.append(Graph()) or begun[-1])
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
@@ -111,7 +111,7 @@ def test_shapes_beyond_the_limit_run_the_forward_itself(accelerate, made):
     handle, inputs = accelerate(model, (rows(),), **TORCH_ONLY), [rows(1 + n % 12) for n in range(24)]
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(torch.no_grad()(model), inputs)), list(map(eager, inputs)))
-    assert (handle.calls, len(made)) == ({"": 24}, graphs.MAX_GRAPHS)
+    assert (handle.calls, len(made)) == ({"": 24}, cuda_graph.MAX_GRAPHS)
 
 
 def test_a_graph_serves_only_calls_that_pass_the_guards_that_its_own_did(accelerate, made):

@@ -13,8 +13,9 @@ import torch
 from torch.testing import assert_close
 
 from kexp import compiler
-from kexp.runtime import apply, plan, snapshot
-from kexp.runtime.facts import describe
+from kexp.runtime import apply, regions_file
+from kexp.runtime.guards import snapshot
+from kexp.runtime.guards.describe import describe
 
 HELPERS = """
 GAIN = 2
@@ -533,12 +534,12 @@ def test_the_value_of_an_environment_variable_is_not_stored(load, monkeypatch):
     assert "hunter2" not in text
 
 
-@pytest.mark.parametrize("interpreter", [plan.INTERPRETER, "another"])
+@pytest.mark.parametrize("interpreter", [regions_file.INTERPRETER, "another"])
 def test_an_edited_file_is_noticed_by_any_python(load, tmp_path, monkeypatch, interpreter):
     x = torch.randn(3, 8)
     found = compiler.find_regions(load("helpers.scale()").model, [((x,), {})])
     compiler.write_bundle(tmp_path / "b", compiler.generate(found), {})
-    monkeypatch.setattr(plan, "INTERPRETER", interpreter)
+    monkeypatch.setattr(regions_file, "INTERPRETER", interpreter)
     moved = load("helpers.scale()", helpers="def unused(): pass\n" + HELPERS).model
     with apply(moved, tmp_path / "b") as handle:
         before = moved(x)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kexp.bench.station import MARK_BYTES, Station
+from kexp.bench.jobs import MARK_BYTES, Station
 from kexp.records import DeviceSpec
 
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kexp.bench.budget import Wrong
-from kexp.models.compare import check_outputs, relative_error
+from kexp.bench.tolerance import Wrong
+from kexp.models.accuracy.compare import check_outputs, relative_error
 
 X = torch.tensor([3.0, 4.0])
 LOWEST = torch.finfo(torch.float32).min

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kexp import compiler
-from kexp.bench.budget import Wrong
+from kexp.bench.tolerance import Wrong
 from kexp.bench.worker import JobFailed
 from kexp.cli.models.reintegrate import TOLERANCES
 from kexp.compiler import pipeline
@@ -16,9 +16,9 @@ from kexp.compiler.ir import Step
 from kexp.compiler.passes import fusion, patterns
 from kexp.compiler.printer import short_name
 from kexp.models import inputs
-from kexp.models.loading import load, weights
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.selection import Selection
+from kexp.models.sources.loading import load, weights
 from kexp.models.stages import ModelStages
 from kexp.models.timing import Terms
 from kexp.models.variants import Variant

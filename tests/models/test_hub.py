@@ -3,11 +3,12 @@ import json
 import pytest
 import torch
 
-from kexp.bench.budget import Wrong
+from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
-from kexp.models import inputs, verify
-from kexp.models.loading import load, twin
+from kexp.models import inputs
+from kexp.models.accuracy import verify
 from kexp.models.scenario import ModelSpec, Scenario
+from kexp.models.sources.loading import load, twin
 
 transformers = pytest.importorskip("transformers")
 

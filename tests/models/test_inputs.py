@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from kexp.bench.budget import Wrong
+from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
-from kexp.models import inputs, verify
-from kexp.models.loading import load, twin
+from kexp.models import inputs
+from kexp.models.accuracy import verify
 from kexp.models.scenario import ModelSpec, Scenario
+from kexp.models.sources.loading import load, twin
 
 CPU = torch.device("cpu")
 TINY = ModelSpec("tiny", {"layers": 1, "width": 32})

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from kexp.models.perturbation import perturbed, scaled
+from kexp.models.accuracy.perturbation import perturbed, scaled
 
 
 @pytest.fixture

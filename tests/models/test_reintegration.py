@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 
 from kexp import compiler
-from kexp.bench.budget import Wrong
+from kexp.bench.tolerance import Wrong
 from kexp.bench.worker import JobFailed
 from kexp.gates import SequentialGate
 from kexp.models import inputs, timing, variants
+from kexp.models.accuracy.verify import verify
 from kexp.models.baselines import baseline
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.selection import NOTHING_TO_REPLACE
-from kexp.models.verify import verify
 from kexp.records import Candidate, Note, Proposed, Replicate, ShapeResult, Timing
 from kexp.search.study import Study
 

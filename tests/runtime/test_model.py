@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from kexp import compiler
-from kexp.models.tiny import TinyTransformer
+from kexp.models.sources.tiny import TinyTransformer
 from kexp.runtime import BundleError, apply, native
 
 
@@ -333,7 +333,7 @@ def test_a_moved_bundle_needs_neither_a_compiler_nor_more_than_torch(bundle, tmp
     shutil.copytree(bundle, tmp_path / "é x")
     script = """if True:
         import shutil, sys, torch
-        from kexp.models.tiny import TinyTransformer
+        from kexp.models.sources.tiny import TinyTransformer
         before = set(sys.modules)
         from kexp.runtime import apply
         model = TinyTransformer(2, 64).eval().requires_grad_(False)

@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from kexp.runtime import apply, flat, load, native, packed
-from kexp.runtime.products import OUT_OF_MEMORY, Binder
+from kexp.runtime.binding import OUT_OF_MEMORY, Binder
 from tests.runtime.block import STORED, Block, X, assert_like, make
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from kexp.runtime import apply, load, packed, prefetch
+from kexp.runtime import apply, load, packed
+from kexp.runtime.guards import prefetch
 from tests.runtime.block import STORED, X, assert_like, make
 
 

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from kexp.bench.bench import Bench
-from kexp.bench.ceilings import ceilings_of
+from kexp.bench.roofline import ceilings_of
 from kexp.bench.worker import Limits
 from kexp.records import Ceilings, DeviceSpec, Proposed, Replicate, Timing
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kexp import devices, ops
-from kexp.bench import standins, validate
+from kexp.bench import mutants, validate
 from kexp.bench.validate import Validator
 from kexp.errors import KexpError
 from kexp.kernels import aten
@@ -122,7 +122,7 @@ def test_a_copy_of_the_model_passes_and_the_stand_ins_fail(tmp_path, name, dtype
     trial = validator.validate(stored_entry(solution(tmp_path, workload, *PROBLEMS[name])))
     assert trial.status == "valid", trial.reason
     assert all(case.startswith("few_rows") for case in trial.not_covered)
-    assert [spot for spot in standins.blind_spots(validator) if dtype == "float32" or "precision" not in spot] == []
+    assert [spot for spot in mutants.blind_spots(validator) if dtype == "float32" or "precision" not in spot] == []
 
 
 @pytest.mark.parametrize(
@@ -295,7 +295,7 @@ def test_a_problem_that_allows_no_verdict_is_refused_with_the_cause(tmp_path, pr
 
 def test_the_validator_says_where_it_is_blind(tmp_path):
     validator = Validator(workload_of(tmp_path, "x * (1 + 1e-7)"), devices.make(DeviceSpec()))
-    assert ["returns its input" in spot for spot in standins.blind_spots(validator)] == [True]
+    assert ["returns its input" in spot for spot in mutants.blind_spots(validator)] == [True]
 
 
 def test_a_bundle_uses_the_problems_own_weights_unless_it_is_given_others(tmp_path):

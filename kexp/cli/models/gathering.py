@@ -10,7 +10,7 @@ from kexp.models.extraction import Extracted
 from kexp.models.reintegration import Searched
 from kexp.records import Candidate, Note, Proposed, ShapeResult
 from kexp.tracking import Store, StoredRun, find_run
-from kexp.tracking.finding import stored_runs
+from kexp.tracking.lookup import stored_runs
 
 
 def find_extraction(store: Store, which: str) -> StoredRun:

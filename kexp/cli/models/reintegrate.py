@@ -14,12 +14,12 @@ from kexp.cli.models.serving import Served, anchored, given, inherit, model_sess
 from kexp.cli.models.tables import progress_line, show_checks, show_result
 from kexp.cli.session import gate_of, gate_params, store_of
 from kexp.errors import KexpError
+from kexp.models.accuracy.verify import ordinary_error
 from kexp.models.baselines import BASELINES
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
 from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE
 from kexp.models.timing import Terms
 from kexp.models.variants import Choice
-from kexp.models.verify import ordinary_error
 from kexp.records import Note, Record, ShapeResult, Trial, shape_text
 from kexp.search.outcome import result_fields
 from kexp.search.study import Study

@@ -22,8 +22,8 @@ from kexp.cli.session import session
 from kexp.cli.workloads import parse_shapes
 from kexp.errors import KexpError
 from kexp.models import inputs
-from kexp.models.loading import SOURCES
 from kexp.models.scenario import ModelSpec, Phase, Scenario
+from kexp.models.sources.loading import SOURCES
 from kexp.models.text import read_requests
 from kexp.records import DeviceSpec
 from kexp.tracking import Run, StoredRun

@@ -7,8 +7,8 @@ import torch
 
 from kexp.compiler.capture.namespaces import is_code
 from kexp.compiler.ir import Step, Untraceable
-from kexp.runtime.code import LITERALS
-from kexp.runtime.routes import ABSENT, CONTAINERS, own_tables
+from kexp.runtime.guards.code import LITERALS
+from kexp.runtime.guards.paths import ABSENT, CONTAINERS, own_tables
 
 if TYPE_CHECKING:
     from kexp.compiler.capture.attributes import Watcher

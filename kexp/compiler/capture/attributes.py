@@ -19,9 +19,9 @@ from kexp.compiler.capture.namespaces import Namespaces, is_code, is_followed
 from kexp.compiler.capture.object_state import Slots, changes, tables_of
 from kexp.compiler.capture.recording import Recording
 from kexp.compiler.ir import Step, Untraceable
-from kexp.runtime.facts import is_constant
-from kexp.runtime.routes import ABSENT, CONTAINERS, MODULE_MACHINERY, STEPS, Raised, Route, own_tables, route_text
-from kexp.runtime.snapshot import IMMUTABLE_TYPE, has_no_parts
+from kexp.runtime.guards.describe import is_constant
+from kexp.runtime.guards.paths import ABSENT, CONTAINERS, MODULE_MACHINERY, STEPS, Raised, Route, own_tables, route_text
+from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE, has_no_parts
 
 UNKNOWN = object()
 MAX_ITEMS = 4096  # in one list or dict

@@ -19,9 +19,9 @@ from kexp.compiler.capture.instructions import Instruction, instructions
 from kexp.compiler.capture.namespaces import is_code
 from kexp.compiler.ir import Untraceable
 from kexp.compiler.shapes import Size
-from kexp.runtime.code import generated_by, is_library
-from kexp.runtime.facts import PLAIN_TENSORS
-from kexp.runtime.routes import ABSENT, STEPS, Raised, Route, Values, own_tables, route_text
+from kexp.runtime.guards.code import generated_by, is_library
+from kexp.runtime.guards.describe import PLAIN_TENSORS
+from kexp.runtime.guards.paths import ABSENT, STEPS, Raised, Route, Values, own_tables, route_text
 
 INTERCEPTED = object()  # the watcher has the value once the instruction has run
 NO_TENSOR = object()

@@ -21,10 +21,10 @@ import torch.nn.functional as F
 
 from kexp.compiler.capture import purity
 from kexp.compiler.ir import Untraceable
-from kexp.runtime.code import is_library, module_name
-from kexp.runtime.facts import is_builtin
-from kexp.runtime.routes import ABSENT, Route, cell, own_tables, route_text
-from kexp.runtime.snapshot import IMMUTABLE_TYPE
+from kexp.runtime.guards.code import is_library, module_name
+from kexp.runtime.guards.describe import is_builtin
+from kexp.runtime.guards.paths import ABSENT, Route, cell, own_tables, route_text
+from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE
 
 if TYPE_CHECKING:
     from kexp.compiler.capture.attributes import Watcher

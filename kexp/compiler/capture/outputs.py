@@ -10,8 +10,8 @@ from kexp.compiler.capture.arguments import plain_keys
 from kexp.compiler.capture.attributes import Watched, Watcher
 from kexp.compiler.capture.object_state import changes
 from kexp.compiler.ir import Step, Untraceable
-from kexp.runtime.code import LITERALS
-from kexp.runtime.routes import CONTAINERS, own_tables, route_text
+from kexp.runtime.guards.code import LITERALS
+from kexp.runtime.guards.paths import CONTAINERS, own_tables, route_text
 
 NATIVE_MODULES = ("builtins", "collections", "_thread")  # whose classes keep state outside of `vars`
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from kexp.runtime.code import is_library, module_name
-from kexp.runtime.facts import is_builtin
-from kexp.runtime.snapshot import IMMUTABLE_TYPE
+from kexp.runtime.guards.code import is_library, module_name
+from kexp.runtime.guards.describe import is_builtin
+from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE
 
 # Their results follow from their arguments. The rest of the standard library is clocks, files, logs and random numbers.
 PURE_MODULES = {

@@ -11,8 +11,8 @@ import torch
 from kexp.compiler.capture.namespaces import CACHED_FUNCTION
 from kexp.compiler.ir import Step, Untraceable
 from kexp.compiler.shapes import Size
-from kexp.runtime.code import LITERALS, is_library, module_name
-from kexp.runtime.routes import ABSENT, Route, route_text
+from kexp.runtime.guards.code import LITERALS, is_library, module_name
+from kexp.runtime.guards.paths import ABSENT, Route, route_text
 
 if TYPE_CHECKING:
     from kexp.compiler.capture.attributes import Watcher

@@ -10,9 +10,9 @@ import torch
 from kexp.compiler.capture.aliasing import OVERLAPPING, Aliases, may_skip_copy
 from kexp.compiler.ir import Step, Untraceable
 from kexp.compiler.shapes import Size, Sizes
-from kexp.runtime.code import LITERALS
 from kexp.runtime.flat import is_plain
-from kexp.runtime.routes import Route
+from kexp.runtime.guards.code import LITERALS
+from kexp.runtime.guards.paths import Route
 
 GIVEN = ("python", "weight")  # the kinds of step whose tensors are the caller's
 OF_OBJECT = "of the object"  # marks the checks that read more of a tensor than its sizes and values

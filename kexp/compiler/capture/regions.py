@@ -13,12 +13,12 @@ from kexp.compiler.capture.recording import Recording
 from kexp.compiler.capture.tracing import Trace, is_decorated, parameters, trace
 from kexp.compiler.ir import Untraceable, leaves
 from kexp.errors import KexpError
-from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import runs_own_forward
+from kexp.runtime.dispatch import by_name
+from kexp.runtime.guards.code import LITERALS
+from kexp.runtime.guards.describe import runs_own_forward
+from kexp.runtime.guards.paths import Route
 from kexp.runtime.model import structure
 from kexp.runtime.override import stand_in
-from kexp.runtime.regions import by_name
-from kexp.runtime.routes import Route
 
 Call = tuple[Sequence[Any], Mapping[str, Any]] | Callable[[nn.Module], object]
 

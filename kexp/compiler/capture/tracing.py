@@ -23,10 +23,10 @@ from kexp.compiler.capture.recording import Recording
 from kexp.compiler.capture.tracer import Tracer, finish
 from kexp.compiler.ir import Graph, Untraceable
 from kexp.compiler.shapes import OF_SIZES
-from kexp.runtime.code import LITERALS
-from kexp.runtime.facts import describe, obstacle
-from kexp.runtime.regions import by_name
-from kexp.runtime.routes import Route, Values, route_text
+from kexp.runtime.dispatch import by_name
+from kexp.runtime.guards.code import LITERALS
+from kexp.runtime.guards.describe import describe, obstacle
+from kexp.runtime.guards.paths import Route, Values, route_text
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kexp.compiler.layouts import Dims, Layout, dense_strides, is_dense, viewed
 from kexp.compiler.passes.formulas import epilogue, row_plan
 from kexp.compiler.printer import call_text, dim_text, value_text
 from kexp.compiler.shapes import equal, plain, same_shape
-from kexp.runtime.routes import Route, route_text
+from kexp.runtime.guards.paths import Route, route_text
 
 
 @dataclass(frozen=True)

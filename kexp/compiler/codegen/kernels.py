@@ -21,7 +21,7 @@ from kexp.kernels.cpp.sources import HERE
 from kexp.kernels.rowir.nodes import Plan
 from kexp.kernels.rowir.tracer import dtype_name
 from kexp.records import Candidate
-from kexp.runtime import prefetch
+from kexp.runtime.guards import prefetch
 
 Spec = dict[str, Any]  # what the runtime needs to bind a kernel
 

@@ -9,10 +9,10 @@ from typing import Any
 from kexp.compiler.capture.tracing import Trace
 from kexp.compiler.codegen.forward import Forward
 from kexp.runtime.bundle import FORMAT
-from kexp.runtime.code import INTERPRETER
-from kexp.runtime.facts import describe
-from kexp.runtime.plan import bound_with_modules, relative, with_modules
-from kexp.runtime.routes import Route, follow
+from kexp.runtime.guards.code import INTERPRETER
+from kexp.runtime.guards.describe import describe
+from kexp.runtime.guards.paths import Route, follow
+from kexp.runtime.regions_file import bound_with_modules, relative, with_modules
 
 TORCH_MODULES = {"F": "torch.nn.functional", "torch": "torch"}  # by their names in a flat forward
 

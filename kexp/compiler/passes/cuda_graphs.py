@@ -1,4 +1,4 @@
-"""Which traces a CUDA graph can hold. `kexp.runtime.graphs` captures and replays their forwards."""
+"""Which traces a CUDA graph can hold. `kexp.runtime.cuda_graph` captures and replays their forwards."""
 
 from collections.abc import Sequence
 

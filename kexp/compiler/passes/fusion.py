@@ -14,7 +14,7 @@ from kexp.compiler.passes.formulas import Formula, epilogue, promotes_by_rank, r
 from kexp.compiler.passes.patterns import source
 from kexp.compiler.printer import short_name
 from kexp.compiler.shapes import same_shape
-from kexp.runtime.routes import Route
+from kexp.runtime.guards.paths import Route
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_EPILOGUE_STEPS = 24

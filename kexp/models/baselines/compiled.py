@@ -9,8 +9,8 @@ from torch import nn
 from kexp.devices.device import Device
 from kexp.kernels.family import Unfit
 from kexp.models.arm import Arm, ModuleArm
-from kexp.models.loading import twin
 from kexp.models.scenario import Call, Scenario
+from kexp.models.sources.loading import twin
 from kexp.runtime import native
 
 

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from kexp.devices.device import Device
 from kexp.kernels.family import Unfit
-from kexp.models.compare import check_outputs
+from kexp.models.accuracy.compare import check_outputs
 from kexp.models.inputs import tensors_in
-from kexp.models.loading import twin
 from kexp.models.scenario import Call, Scenario
+from kexp.models.sources.loading import twin
 
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 PAUSE_S = 0.05  # torch's idle threads spin for up to some 15 ms before they sleep

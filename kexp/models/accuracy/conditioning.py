@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from kexp.bench.budget import EAGER_ERRORS, Wrong
-from kexp.models.compare import is_special, named_values, relative_error
-from kexp.models.loading import twin
-from kexp.models.stress import Skipped, StressCase
+from kexp.bench.tolerance import EAGER_ERRORS, Wrong
+from kexp.models.accuracy.compare import is_special, named_values, relative_error
+from kexp.models.accuracy.stress import Skipped, StressCase
+from kexp.models.sources.loading import twin
 from kexp.user.problem.reference import Float64Mode
 
 NOISY_RUNS = 8  # one near tie can decide a whole error, and then a single run of eager may be lucky

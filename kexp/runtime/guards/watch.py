@@ -8,7 +8,7 @@ from typing import Any
 
 from torch._C._dynamo.guards import dict_version  # in C++: this does not import Dynamo
 
-from kexp.runtime.routes import ABSENT
+from kexp.runtime.guards.paths import ABSENT
 
 
 @dataclass

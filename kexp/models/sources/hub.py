@@ -10,7 +10,7 @@ import torch
 
 from kexp.errors import KexpError
 from kexp.models.scenario import Call
-from kexp.models.source import DEFAULT_BATCH, DEFAULT_SEQ, one_line
+from kexp.models.sources.source import DEFAULT_BATCH, DEFAULT_SEQ, one_line
 
 USUAL_IMAGE_SIZE = 224
 SAMPLES_PER_FRAME = 320  # `seq` counts 20 ms frames of raw audio at 16 kHz

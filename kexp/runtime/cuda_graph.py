@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kexp.runtime.code import LITERALS
 from kexp.runtime.flat import is_plain, rebuild
+from kexp.runtime.guards.code import LITERALS
 
 MAX_GRAPHS = 8  # of one forward, since each keeps its inputs and outputs. Later shapes run the forward itself.
 

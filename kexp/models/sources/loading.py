@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from kexp import ops
-from kexp.models.file import FileSource
-from kexp.models.hub import HubSource
 from kexp.models.scenario import ModelSpec
-from kexp.models.source import Source, TinySource
+from kexp.models.sources.file import FileSource
+from kexp.models.sources.hub import HubSource
+from kexp.models.sources.source import Source, TinySource
 
 SOURCES: dict[str, Callable[..., Source]] = {"tiny": TinySource, "hf": HubSource, "file": FileSource}
 

@@ -14,9 +14,9 @@ import filelock
 import torch
 
 from kexp import devices, ops
-from kexp.bench import settings, standins
-from kexp.bench.budget import Wrong
+from kexp.bench import mutants, settings
 from kexp.bench.timer import Timer
+from kexp.bench.tolerance import Wrong
 from kexp.bench.validate import Validator, describe, tensors
 from kexp.records import Candidate, DeviceSpec, Failure, Replicate, Trial, Workload
 from kexp.runtime import native, packed
@@ -116,7 +116,7 @@ def validate(station: Station, workload: Workload, candidate: Candidate, seed: i
 
 
 def blind_spots(station: Station, workload: Workload, seed: int) -> list[str]:
-    return list(standins.blind_spots(station.validator(workload, seed)))
+    return list(mutants.blind_spots(station.validator(workload, seed)))
 
 
 def replicate(

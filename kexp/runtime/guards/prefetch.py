@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kexp.runtime import native
-from kexp.runtime.facts import PLAIN_TENSORS
+from kexp.runtime.guards.describe import PLAIN_TENSORS
 from kexp.runtime.samples import LINE_BYTES
 
 FILE = "kernels/prefetch.cpp"

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from kexp.runtime import format1
-from kexp.runtime.code import INTERPRETER, NO_SOURCE
-from kexp.runtime.routes import Route, frozen
-from kexp.runtime.snapshot import Guards
+from kexp.runtime.guards.code import INTERPRETER, NO_SOURCE
+from kexp.runtime.guards.paths import Route, frozen
+from kexp.runtime.guards.snapshot import Guards
 
 REGIONS = "regions.json"
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from kexp.errors import KexpError
-from kexp.models import tiny
 from kexp.models.scenario import Call
+from kexp.models.sources import tiny
 
 DEFAULT_BATCH, DEFAULT_SEQ = 1, 128
 

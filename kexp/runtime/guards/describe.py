@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kexp.runtime.code import LITERALS, generated_by, is_library, module_name
-from kexp.runtime.routes import ABSENT, Raised
+from kexp.runtime.guards.code import LITERALS, generated_by, is_library, module_name
+from kexp.runtime.guards.paths import ABSENT, Raised
 
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 CONSTANTS = (

@@ -15,13 +15,14 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from kexp.runtime import format1, native, packed, prefetch
+from kexp.runtime import format1, native, packed
+from kexp.runtime.binding import OUT_OF_MEMORY, Binder, Unbindable
+from kexp.runtime.cuda_graph import Graphed
 from kexp.runtime.flat import MAX_KEPT_BYTES, Scratch, served
-from kexp.runtime.graphs import Graphed
-from kexp.runtime.products import OUT_OF_MEMORY, Binder, Unbindable
-from kexp.runtime.routes import ABSENT, Route, follow, route_text
-from kexp.runtime.snapshot import Guards, Snapshot
-from kexp.runtime.weights import WeightGuard
+from kexp.runtime.guards import prefetch
+from kexp.runtime.guards.paths import ABSENT, Route, follow, route_text
+from kexp.runtime.guards.snapshot import Guards, Snapshot
+from kexp.runtime.guards.weights import WeightGuard
 
 OTHER_ARGUMENTS = "arguments of a kind that was not traced"
 

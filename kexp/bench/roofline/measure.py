@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from kexp import devices
-from kexp.bench.ceilings.probes import NativeProbes, TorchProbes, call_ns
-from kexp.bench.ceilings.roof import roof_of
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
+from kexp.bench.roofline.probes import NativeProbes, TorchProbes, call_ns
+from kexp.bench.roofline.roof import roof_of
 from kexp.devices.device import Device
 from kexp.ops import DTYPES
 from kexp.records import Ceilings, DeviceSpec, Roof, Workload

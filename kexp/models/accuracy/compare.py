@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_structure
 
-from kexp.bench.budget import Wrong
+from kexp.bench.tolerance import Wrong
 
 CHUNK = 1 << 20  # elements compared at a time, so that the float64 temporaries stay small
 # Times the tolerance, for what an object beside the output's tensors holds. One layer of a KV cache rounds some three

@@ -12,11 +12,11 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tr
 
 from kexp.errors import KexpError
 from kexp.models import inputs
-from kexp.models.compare import named_values
-from kexp.models.loading import load, twin
-from kexp.models.perturbation import perturbed, scaled
+from kexp.models.accuracy.compare import named_values
+from kexp.models.accuracy.perturbation import perturbed, scaled
 from kexp.models.scenario import Call, Scenario, copied
-from kexp.models.source import one_line
+from kexp.models.sources.loading import load, twin
+from kexp.models.sources.source import one_line
 from kexp.records import shape_text
 from kexp.user.problem.variations import is_continuous
 

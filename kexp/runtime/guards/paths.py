@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kexp.runtime import code
+from kexp.runtime.guards import code
 from kexp.runtime.override import COPYING_METHODS
 
 Key = str | int | tuple[Any, ...]

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from kexp.runtime.facts import PLAIN_TENSORS, SPECIAL_METHODS, describe, hook_tables, is_constant, obstacle
-from kexp.runtime.routes import (
+from kexp.runtime.guards.describe import PLAIN_TENSORS, SPECIAL_METHODS, describe, hook_tables, is_constant, obstacle
+from kexp.runtime.guards.paths import (
     ABSENT,
     CONTAINERS,
     Key,
@@ -24,7 +24,7 @@ from kexp.runtime.routes import (
     own_tables,
     route_text,
 )
-from kexp.runtime.watch import Watch
+from kexp.runtime.guards.watch import Watch
 
 IMMUTABLE_TYPE = 1 << 8  # of `__flags__`
 

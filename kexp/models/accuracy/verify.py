@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 from kexp.bench import settings
-from kexp.bench.budget import Wrong
-from kexp.bench.station import Station
+from kexp.bench.jobs import Station
+from kexp.bench.tolerance import Wrong
 from kexp.models import inputs, timing
+from kexp.models.accuracy.compare import check_outputs
+from kexp.models.accuracy.conditioning import Conditioning, Suspect
+from kexp.models.accuracy.perturbation import scaled
+from kexp.models.accuracy.stress import Skipped, StressCase, stress_cases, weights_for
 from kexp.models.arm import ModuleArm
-from kexp.models.compare import check_outputs
-from kexp.models.conditioning import Conditioning, Suspect
-from kexp.models.loading import load, twin
-from kexp.models.perturbation import scaled
 from kexp.models.scenario import Call, Scenario, copied
-from kexp.models.stress import Skipped, StressCase, stress_cases, weights_for
+from kexp.models.sources.loading import load, twin
 from kexp.models.timing import Terms
 from kexp.records import Candidate
 from kexp.runtime.kernel import import_entry

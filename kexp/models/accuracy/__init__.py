@@ -1,0 +1,1 @@
+"""Verifies a changed model against eager."""

@@ -1,0 +1,1 @@
+"""Checks, before each call, that nothing which a trace depended on has changed."""
