@@ -31,7 +31,7 @@ SLOW_START_S = 0.5  # a kernel that takes longer to load and make its first call
 _load_order: dict[str, int] = {}  # of the users' kernels in this process, by hash
 
 
-class Station:
+class WorkerContext:
     def __init__(self, spec: DeviceSpec, sources: Path, mark_file: Path) -> None:
         self.sources = sources
         with mark_file.open("r+b") as file:
@@ -100,11 +100,13 @@ def _own_extensions(candidate: Candidate) -> Iterator[None]:
         yield
 
 
-def validate(station: Station, workload: Workload, candidate: Candidate, seed: int, case: str | None = None) -> Trial:
-    validator, before = station.validator(workload, seed), settings.snapshot()
-    station.mark("loading")
+def validate(
+    context: WorkerContext, workload: Workload, candidate: Candidate, seed: int, case: str | None = None
+) -> Trial:
+    validator, before = context.validator(workload, seed), settings.snapshot()
+    context.mark("loading")
     try:
-        kernel = station.load(workload, candidate)
+        kernel = context.load(workload, candidate)
         settings.check_unchanged(before)
     except Wrong as fault:
         failure = Failure(fault.kind, fault.message)
@@ -112,44 +114,44 @@ def validate(station: Station, workload: Workload, candidate: Candidate, seed: i
     except Exception as error:
         traceback.print_exc()
         return Trial(workload.shape, candidate.sha256, "build_error", located(error, MAX_BUILD_MESSAGE))
-    return validator.validate(kernel, candidate.sha256, lambda running: station.mark(describe(running)), case)
+    return validator.validate(kernel, candidate.sha256, lambda running: context.mark(describe(running)), case)
 
 
-def blind_spots(station: Station, workload: Workload, seed: int) -> list[str]:
-    return list(mutants.blind_spots(station.validator(workload, seed)))
+def blind_spots(context: WorkerContext, workload: Workload, seed: int) -> list[str]:
+    return list(mutants.blind_spots(context.validator(workload, seed)))
 
 
 def replicate(
-    station: Station, workload: Workload, arms: Mapping[str, Candidate], seed: int, interleaved: bool
+    context: WorkerContext, workload: Workload, arms: Mapping[str, Candidate], seed: int, interleaved: bool
 ) -> Replicate:
-    timer = station.timer(workload, seed)
-    loaders = {arm: partial(station.load_for_timing, timer, candidate, arm) for arm, candidate in arms.items()}
+    timer = context.timer(workload, seed)
+    loaders = {arm: partial(context.load_for_timing, timer, candidate, arm) for arm, candidate in arms.items()}
     wary = any(candidate.family == "file" for candidate in arms.values())
-    return timer.replicate(loaders, seed, interleaved, station.mark, wary)
+    return timer.replicate(loaders, seed, interleaved, context.mark, wary)
 
 
-def peak_bytes(station: Station, workload: Workload, arms: Mapping[str, Candidate]) -> dict[str, int]:
-    timer, peaks = station.timer(workload, 0), {}
+def peak_bytes(context: WorkerContext, workload: Workload, arms: Mapping[str, Candidate]) -> dict[str, int]:
+    timer, peaks = context.timer(workload, 0), {}
     arguments = timer.inputs(random.Random(0)).last
     for arm, candidate in arms.items():
-        station.mark(arm)
-        call = partial(station.load_for_timing(timer, candidate, arm), *arguments)
+        context.mark(arm)
+        call = partial(context.load_for_timing(timer, candidate, arm), *arguments)
         call()  # whatever it packs or caches on a first call is not counted
-        peaks[arm] = station.device.peak_bytes(call)
+        peaks[arm] = context.device.peak_bytes(call)
     return peaks
 
 
-def packing(station: Station, workload: Workload, candidate: Candidate) -> packed.Packing:
+def packing(context: WorkerContext, workload: Workload, candidate: Candidate) -> packed.Packing:
     """What the candidate's first call spends on packed copies of the constants."""
-    arguments = station.timer(workload, 0).inputs(random.Random(0)).last
-    kernel = station.load(workload, candidate)
+    arguments = context.timer(workload, 0).inputs(random.Random(0)).last
+    kernel = context.load(workload, candidate)
     kernel(*arguments)
     return packed.report(filter(torch.is_tensor, arguments))
 
 
-def timer_overhead_ns(station: Station, workload: Workload) -> float:
-    return station.timer(workload, 0).overhead_ns()
+def timer_overhead_ns(context: WorkerContext, workload: Workload) -> float:
+    return context.timer(workload, 0).overhead_ns()
 
 
-def environment(station: Station) -> dict[str, str]:
-    return station.device.environment()
+def environment(context: WorkerContext) -> dict[str, str]:
+    return context.device.environment()

@@ -26,7 +26,7 @@ def _coarse(value: Any) -> Any:
     return torch.where(rounded.isfinite() & value.isfinite(), rounded, value)
 
 
-def stand_ins(eager: Kernel) -> dict[str, Kernel]:
+def mutants(eager: Kernel) -> dict[str, Kernel]:
     """Each has the right shapes and dtypes, so that only its values can give it away."""
     cache: dict[str, Any] = {}
 
@@ -53,6 +53,6 @@ def stand_ins(eager: Kernel) -> dict[str, Kernel]:
 
 
 def blind_spots(validator: Validator) -> Iterator[str]:
-    for fault, kernel in stand_ins(ops.load(validator.workload.op).baseline).items():
+    for fault, kernel in mutants(ops.load(validator.workload.op).baseline).items():
         if validator.validate(kernel).status == "valid":
             yield f"The validator is blind here: a kernel that {fault} passes every case, so check for that yourself."

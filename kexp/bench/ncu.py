@@ -100,7 +100,7 @@ def read(log: Path) -> Counters:
 def _call_once(spec: DeviceSpec, workload: Workload, folder: Path, entry: str) -> None:
     device = devices.make(spec)
     device.configure()
-    drawn = ops.draw_arguments(workload, ops.timed_case(workload))
+    drawn = ops.sample_arguments(workload, ops.timed_case(workload))
     kernel, arguments = import_entry(folder, entry), ops.place_arguments(drawn, "contiguous", device.torch_device)
     with torch.no_grad():
         kernel(*arguments)  # compiles

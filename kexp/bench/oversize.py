@@ -25,7 +25,7 @@ def free_bytes(device: torch.device) -> int:
 
 def growing(workload: Workload, case: Case, arguments: Arguments) -> list[bool]:
     """Which arguments have the case's first size as their own."""
-    taller = ops.draw_arguments(workload, dataclasses.replace(case, shape=(case.shape[0] + 1, *case.shape[1:])))
+    taller = ops.sample_arguments(workload, dataclasses.replace(case, shape=(case.shape[0] + 1, *case.shape[1:])))
     return [
         torch.is_tensor(ours) and ours.shape != theirs.shape for ours, theirs in zip(arguments, taller, strict=True)
     ]

@@ -8,7 +8,7 @@ from functools import partial
 from statistics import median
 
 from kexp import devices
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.records import Candidate, Workload
 
 Arms = Mapping[str, Candidate]
@@ -17,32 +17,32 @@ GRAPH_NS = 2e6  # long enough to hide the graph's own launch
 GRAPHS = 5
 
 
-def graph(station: Station, workload: Workload, arms: Arms) -> dict[str, float]:
+def graph(context: WorkerContext, workload: Workload, arms: Arms) -> dict[str, float]:
     """With no dispatch: what a microsecond kernel itself takes."""
-    device = devices.make(dataclasses.replace(station.device.spec, clock="graph"))
-    timer, times_ns = station.timer(workload, 0), {}
+    device = devices.make(dataclasses.replace(context.device.spec, clock="graph"))
+    timer, times_ns = context.timer(workload, 0), {}
     inputs = timer.inputs(random.Random(0))
     for arm, candidate in arms.items():
-        station.mark(arm)
-        time_block = partial(device.time_block, inputs.rotating(station.load_for_timing(timer, candidate, arm)))
+        context.mark(arm)
+        time_block = partial(device.time_block, inputs.rotating(context.load_for_timing(timer, candidate, arm)))
         count = math.ceil(GRAPH_NS / time_block(iter(inputs), len(inputs.sets)).call_ns)
         times_ns[arm] = median(time_block(iter(inputs), count).call_ns for _ in range(GRAPHS))
     return times_ns
 
 
-def do_bench(station: Station, workload: Workload, arms: Arms) -> dict[str, float]:
+def do_bench(context: WorkerContext, workload: Workload, arms: Arms) -> dict[str, float]:
     """`triton.testing.do_bench`: events around single calls, each after a write that flushes L2."""
     from triton import testing  # only a machine with a GPU needs to have Triton
 
-    timer, times_ns = station.timer(workload, 0), {}
+    timer, times_ns = context.timer(workload, 0), {}
     arguments = timer.inputs(random.Random(0)).last
     for arm, candidate in arms.items():
-        station.mark(arm)
-        call = partial(station.load_for_timing(timer, candidate, arm), *arguments)
+        context.mark(arm)
+        call = partial(context.load_for_timing(timer, candidate, arm), *arguments)
         times_ns[arm] = testing.do_bench(call, return_mode="median") * 1e6
     return times_ns
 
 
-JOBS: dict[str, dict[str, Callable[[Station, Workload, Arms], dict[str, float]]]] = {
+JOBS: dict[str, dict[str, Callable[[WorkerContext, Workload, Arms], dict[str, float]]]] = {
     "cuda": {"graph": graph, "do_bench": do_bench}
 }

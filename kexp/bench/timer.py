@@ -36,7 +36,7 @@ class Timer:
         self.block_ns = BLOCK_NS if device.spec.kind == "cpu" else GPU_BLOCK_NS
         self.op = ops.load(workload.op)
         self.case = ops.timed_case(workload, seed)
-        self.values = ops.draw_arguments(workload, self.case)
+        self.values = ops.sample_arguments(workload, self.case)
         self._other_values = self._changing_values(seed + 1)
 
     def inputs(self, rng: random.Random) -> Inputs:
@@ -108,7 +108,7 @@ class Timer:
     def _changing_values(self, seed: int) -> dict[int, torch.Tensor]:
         """Another draw, by position, of the tensors that differ from call to call. Saved ones are moved along."""
         saved = self.case.values == "saved"
-        drawn = self.values if saved else ops.draw_arguments(self.workload, dataclasses.replace(self.case, seed=seed))
+        drawn = self.values if saved else ops.sample_arguments(self.workload, dataclasses.replace(self.case, seed=seed))
         return {
             index: value.roll(1 + seed % 7) if saved else value
             for index, (name, value) in enumerate(zip(self.op.parameters, drawn, strict=True))

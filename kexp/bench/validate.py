@@ -130,7 +130,7 @@ class Validator:
     def _expect(self, case: Case) -> Expected:
         if case.name in self._expected:
             return self._expected[case.name]
-        arguments = ops.draw_arguments(self.workload, case)
+        arguments = ops.sample_arguments(self.workload, case)
         placed = ops.place_arguments(arguments, case.layout, torch.device("cpu"))
         # Some of a GPU's libraries, such as attention's, fault on unaligned tensors and refuse empty ones.
         if self.device.spec.kind != "cpu" and all(x.numel() for x in tensors(placed)):

@@ -16,24 +16,24 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
 from kexp import ops
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
 
 
 def serve(connection: Connection) -> None:
     """A worker's life: runs each `(job, arguments)` and answers `(result, error)`."""
-    log, *station_arguments = connection.recv()
+    log, *context_arguments = connection.recv()
     with log.open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
     faulthandler.enable()
-    station = None
+    context = None
     while True:
         job, arguments = connection.recv()
         try:
-            station = station or Station(*station_arguments)
-            connection.send((job(station, *arguments), None))
+            context = context or WorkerContext(*context_arguments)
+            connection.send((job(context, *arguments), None))
         except (Wrong, KexpError) as error:
             connection.send((None, error))
         except Exception as error:  # a candidate's own kind of error may not survive pickling

@@ -14,7 +14,7 @@ from kexp.cli.session import gate_params, session, store_of, workload_params
 from kexp.records import Record
 from kexp.search.bundling import write_bundle
 from kexp.search.outcome import result_fields
-from kexp.search.search import Plan
+from kexp.search.search import SearchPlan
 from kexp.search.study import Study, open_study
 from kexp.tracking.calibrations import calibration_notes
 
@@ -26,7 +26,7 @@ def optimize(config: OptimizeConfig) -> dict[str, Any]:
         return _optimize(config, plan, study)
 
 
-def _optimize(config: OptimizeConfig, plan: Plan, study: Study) -> dict[str, Any]:
+def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study) -> dict[str, Any]:
     progress = Progress()
     params = workload_params(plan.workloads) | gate_params(plan.gate) | {"family": config.family.name}
     params |= {"family": " ".join(plan.families), "candidate": config.candidate} if config.candidate else {}

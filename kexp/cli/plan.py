@@ -11,20 +11,20 @@ from kexp.errors import KexpError
 from kexp.kernels import BASELINES, FAMILIES
 from kexp.records import DeviceSpec
 from kexp.search.hypothesis import KINDS
-from kexp.search.search import Plan
+from kexp.search.search import SearchPlan
 from kexp.user import kernels
 
 MAX_BUDGET = 1000
 
 
-def plan_of(config: OptimizeConfig) -> Plan:
+def plan_of(config: OptimizeConfig) -> SearchPlan:
     device = device_spec(config)
     if unknown := [name for name in config.baselines if name not in BASELINES]:
         raise KexpError(f"baselines names {unknown[0]!r}; for an op, choose from {', '.join(BASELINES)}.")
     if config.max_memory_rise is not None and not config.max_memory_rise >= 0:
         raise KexpError(f"max_memory_rise is {config.max_memory_rise}; give a share of 0 or more, such as 0.1 for 10%.")
     found = workloads(config)
-    return Plan(
+    return SearchPlan(
         found,
         device,
         gate_of(config.gate),

@@ -20,7 +20,7 @@ from kexp.notation import ratio
 from kexp.records import Decided, DeviceSpec, Proposed, Record, ShapeResult, Trial, Workload, shape_text
 from kexp.search.outcome import candidate_fields, result_fields
 from kexp.search.repeat import Replayed, checked_again, recomputed_verdicts
-from kexp.search.search import Plan, search
+from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
 from kexp.tracking import StoredRun, find_run, start_run
 from kexp.tracking.inputs import with_kept_inputs
@@ -63,7 +63,7 @@ def _run_again(
     with session("replay", f"replay {params['op']} {params['shape']}", config, device, params) as (run, bench):
         if gate:
             baselines, max_rise = stored.config["baselines"], stored.config["max_memory_rise"]
-            plan = Plan(workloads, device, gate, {}, baselines, config.seed, max_memory_rise=max_rise)
+            plan = SearchPlan(workloads, device, gate, {}, baselines, config.seed, max_memory_rise=max_rise)
             steps = search(plan, bench, Study(), partial(Replayed, earlier))
         else:
             steps = (record for each in workloads for record in checked_again(earlier, bench, each, config.seed))

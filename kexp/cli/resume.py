@@ -11,7 +11,7 @@ from kexp.bench.bench import Bench
 from kexp.devices.nvml import READINGS
 from kexp.records import Note, Record
 from kexp.search.repeat import Resumed
-from kexp.search.search import Plan, search
+from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
 from kexp.tracking import Run, StoredRun
 from kexp.tracking.lookup import stored_runs
@@ -21,7 +21,7 @@ _IRRELEVANT = ("json", "tracking", "limits", "resume")  # keys of the config tha
 _REVISION = ("workdir_revision", "workdir_dirty")  # what matters of the user's files is checked file by file
 
 
-def resumable_search(run: Run, plan: Plan, bench: Bench, study: Study, resume: bool) -> Iterator[Record]:
+def resumable_search(run: Run, plan: SearchPlan, bench: Bench, study: Study, resume: bool) -> Iterator[Record]:
     killed = killed_before(run) if resume else []
     earlier: list[Record] = []
     if killed:

@@ -6,14 +6,14 @@ from typing import Any
 
 from kexp.records import shape_text
 from kexp.runtime.bundle import file_hash
-from kexp.search.search import Plan
+from kexp.search.search import SearchPlan
 from kexp.search.study import Study
 
 GATE_KEYS = ("alpha", "threshold", "family_size")  # what the error bound rests on; a gate's patience may change
 MACHINE_KEYS = ("device_model", "vector_isa")
 
 
-def subject(plan: Plan) -> dict[str, object]:
+def subject(plan: SearchPlan) -> dict[str, object]:
     first, device = plan.workloads[0], plan.device
     return {
         "op": first.op.name,

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from kexp.runtime.guards.paths import Route
+from kexp.runtime.guards.paths import AttrPath
 
 Dim = Any  # an int, or a polynomial in the symbols that steps declare
 
@@ -44,7 +44,7 @@ class Step:
     dtype: torch.dtype | None = None  # None for anything but a tensor
     declares: tuple[sympy.Symbol, ...] = ()  # its sizes, or the integer that it is
     detail: Any = None
-    site: Route = ()  # the inner module that made the call
+    site: AttrPath = ()  # the inner module that made the call
     was_contiguous: bool = True  # in the example; it says what is worth a kernel, never what is correct
     example: torch.Tensor | None = None  # for weights and arguments
     strides: tuple[Dim, ...] | None = None  # eager's, where they can be observed; torch must see the value with them

@@ -7,7 +7,7 @@ from typing import Any
 from kexp.compiler.capture.regions import SIZES, Regions
 from kexp.compiler.codegen.forward import write_forward
 from kexp.compiler.codegen.kernels import Kernels
-from kexp.compiler.codegen.regions_file import Plan
+from kexp.compiler.codegen.regions_file import RegionsFile
 from kexp.compiler.ir import Graph
 from kexp.compiler.passes import cuda_graphs, fusion
 from kexp.compiler.passes.patterns import drop_no_ops, find_attention, find_rope, share_heads
@@ -53,7 +53,7 @@ def generate(
         raise KexpError(f"There is no rewrite named {unknown[0]!r}; there are {', '.join(REWRITES)}.")
     if largest not in SIZES:
         raise KexpError(f"The largest region is one of {', '.join(SIZES)}, not {largest!r}.")
-    library, plan, labels = Kernels(kernels or {}), Plan(), set[str]()
+    library, plan, labels = Kernels(kernels or {}), RegionsFile(), set[str]()
     regions = [region for region in found.regions if SIZES.index(region.size) <= SIZES.index(largest)]
     for region in regions:
         for trace in region.traces:

@@ -53,7 +53,7 @@ def baseline(request: Request) -> Candidate:
 
 def propose(request: Request) -> list[Candidate]:
     _check_fit(request)
-    arguments = ops.draw_arguments(request.workload, ops.timed_case(request.workload))
+    arguments = ops.sample_arguments(request.workload, ops.timed_case(request.workload))
     signature = [(tuple(arg.shape), arg.stride()) if isinstance(arg, torch.Tensor) else arg for arg in arguments]
     kernel = SPECIALISED.format(signature=signature)
     return [

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from kexp.bench.bench import Bench
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.bench.tolerance import Wrong
 from kexp.bench.worker import JobFailed
 from kexp.compiler.pipeline import MIN_PLAIN_STEPS
 from kexp.models import variants
 from kexp.models.accuracy.verify import Check, verify
 from kexp.models.scenario import Scenario
-from kexp.models.timing import Terms
+from kexp.models.timing import ModelSettings
 from kexp.models.variants import Choice, Variant
 from kexp.records import Candidate, Proposed
 from kexp.search.search import Steps
@@ -30,10 +30,12 @@ class Part(NamedTuple):
         return f"the {self.kind} {'for ' if self.kind.endswith('kernel') else ''}{self.name}"
 
 
-def probe(station: Station, candidate: Candidate, scenarios: Sequence[Scenario], terms: Terms) -> list[Check] | None:
+def probe(
+    context: WorkerContext, candidate: Candidate, scenarios: Sequence[Scenario], settings: ModelSettings
+) -> list[Check] | None:
     """As `verify`, but wrong values give None. The worker then lives on, with its model and traces."""
     try:
-        return verify(station, candidate, scenarios, terms)
+        return verify(context, candidate, scenarios, settings)
     except Wrong as fault:
         if fault.kind != "value":
             raise
@@ -47,9 +49,14 @@ class Bisection:
     """
 
     def __init__(
-        self, bench: Bench, scenarios: tuple[Scenario, ...], terms: Terms, whole: Variant, rejected: Sequence[Candidate]
+        self,
+        bench: Bench,
+        scenarios: tuple[Scenario, ...],
+        settings: ModelSettings,
+        whole: Variant,
+        rejected: Sequence[Candidate],
     ) -> None:
-        self._bench, self._scenarios, self._terms, self._whole = bench, scenarios, terms, whole
+        self._bench, self._scenarios, self._terms, self._whole = bench, scenarios, settings, whole
         self._verdicts: dict[str, Sequence[Check] | None] = {candidate.sha256: None for candidate in rejected}
         self._candidates: dict[tuple[frozenset[Part], int], Candidate | None] = {}
         self._labels = dict.fromkeys(label for candidate in rejected for label in candidate.params.get("kernels", ()))

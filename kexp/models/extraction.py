@@ -13,7 +13,7 @@ from statistics import fmean, median
 import torch
 
 from kexp import compiler, ops
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.models import inputs
 from kexp.models.scenario import Scenario
 from kexp.models.sources.loading import load
@@ -44,19 +44,19 @@ def traced_form(scenario: Scenario) -> Scenario:
 
 
 def extract(
-    station: Station, scenarios: Sequence[Scenario], folder: Path, max_call_ns: float
+    context: WorkerContext, scenarios: Sequence[Scenario], folder: Path, max_call_ns: float
 ) -> tuple[list[Extracted], dict[str, str]]:
     """The targets by falling share, and the modules that could not be traced, with the reasons."""
-    device = station.device
+    device = context.device
     model = load(scenarios[0].model, device.torch_device).module
-    calls = [inputs.draw(scenario, device.torch_device) for scenario in scenarios]
+    calls = [inputs.sample(scenario, device.torch_device) for scenario in scenarios]
     plays = [partial(traced_form(each).play, call=call) for each, call in zip(scenarios, calls, strict=True)]
     found = compiler.find_regions(model, plays)
     targets = compiler.targets(found)
 
     shares: list[dict[str, float]] = [{} for _ in targets]
     for index, (scenario, call) in enumerate(zip(scenarios, calls, strict=True)):
-        station.mark(scenario.name)
+        context.mark(scenario.name)
         wall_ns = median(traced_form(scenario).timed(model, call, device)[0] for _ in range(WALL_RUNS))
         times_ns = [_own_part(target, scenarios, index)[0] for target in targets]
         for each, time_ns in zip(shares, times_ns, strict=True):

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kexp import ops
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.errors import KexpError
 from kexp.models.accuracy.compare import named_values
 from kexp.models.scenario import Call, Scenario
@@ -36,7 +36,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def draw(scenario: Scenario, device: torch.device, seed: int = TUNING_SEED) -> Call:
+def sample(scenario: Scenario, device: torch.device, seed: int = TUNING_SEED) -> Call:
     source, prompt = load(scenario.model, device), scenario.phase != "forward"
     if scenario.inputs is None:
         call = source.draw(scenario.batch, scenario.seq, seed, prompt)
@@ -49,19 +49,19 @@ def draw(scenario: Scenario, device: torch.device, seed: int = TUNING_SEED) -> C
     return tree_map_only(torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), call)
 
 
-def resolve(station: Station, scenarios: Sequence[Scenario]) -> list[Scenario]:
+def resolve(context: WorkerContext, scenarios: Sequence[Scenario]) -> list[Scenario]:
     """The scenarios with their shapes, once each has run. A size that the model ignores makes no second scenario."""
-    device, resolved = station.device.torch_device, dict[Shape, Scenario]()
+    device, resolved = context.device.torch_device, dict[Shape, Scenario]()
     source = load(scenarios[0].model, device)
     if scenarios[0].phase != "forward" and not source.generates:
         raise KexpError("workload=generate needs a model that has `generate`; this one takes workload=forward.")
-    drawn = [tuple(tensor.shape for tensor in tensors_in(draw(scenario, device))) for scenario in scenarios]
+    drawn = [tuple(tensor.shape for tensor in tensors_in(sample(scenario, device))) for scenario in scenarios]
     if not all(drawn):
         raise KexpError("The model's inputs hold no tensor.")
     for scenario, shape in zip(scenarios, _telling(drawn), strict=True):
         shape = (*shape, *([scenario.new_tokens] if scenario.phase == "decode" else [])) or (1,)
         if shape not in resolved:
-            resolved[shape] = _tried(station, source, dataclasses.replace(scenario, shape=shape))
+            resolved[shape] = _tried(context, source, dataclasses.replace(scenario, shape=shape))
     return list(resolved.values())
 
 
@@ -71,12 +71,12 @@ def _telling(drawn: Sequence[Sequence[Shape]]) -> Sequence[Shape]:
     return next((shapes for shapes in zip(*drawn, strict=False) if len(set(shapes)) == len(set(joined))), joined)
 
 
-def _tried(station: Station, source: Source, scenario: Scenario) -> Scenario:
-    station.mark(scenario.name)
-    call = draw(scenario, station.device.torch_device)
+def _tried(context: WorkerContext, source: Source, scenario: Scenario) -> Scenario:
+    context.mark(scenario.name)
+    call = sample(scenario, context.device.torch_device)
     versions = [tensor._version for tensor in tensors_in(call)]
     try:
-        output = scenario.timed(source.module, call, station.device)[1]
+        output = scenario.timed(source.module, call, context.device)[1]
     except Exception as error:
         advice = "Give other sizes, or one call's saved tensors as inputs=."
         tokens = (scenario.seq or 0) + (scenario.new_tokens if scenario.phase == "decode" else 0)
@@ -108,7 +108,7 @@ def service_calls(scenario: Scenario, device: torch.device, seed: int) -> Iterat
 def _kinds(scenario: Scenario, source: Source, device: torch.device, seed: int) -> dict[str, Call]:
     for batch, seq in ((scenario.batch, scenario.seq), (scenario.batch, None), (None, scenario.seq)):
         with suppress(KexpError):  # a file may have only one of the two sizes
-            call = draw(dataclasses.replace(scenario, batch=batch, seq=seq), device, seed)
+            call = sample(dataclasses.replace(scenario, batch=batch, seq=seq), device, seed)
             break
     else:
         return {}

@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.bench.roofline import ceilings_of
 from kexp.bench.roofline.roof import bandwidth
 from kexp.models import inputs
@@ -26,16 +26,16 @@ MOST_NAMED_FUNCTIONS = 6
 Step = Sequence[Span]  # a named call, or a run of arithmetic that one kernel could do
 
 
-def profile(station: Station, scenario: Scenario) -> Profiled:
+def profile(context: WorkerContext, scenario: Scenario) -> Profiled:
     """Runs with and without the recorder take turns, so that both meet the same machine."""
-    device = station.device
-    model, call = load(scenario.model, device.torch_device).module, inputs.draw(scenario, device.torch_device)
-    ceilings, deadline = ceilings_of(station), time.monotonic() + BUDGET_S
+    device = context.device
+    model, call = load(scenario.model, device.torch_device).module, inputs.sample(scenario, device.torch_device)
+    ceilings, deadline = ceilings_of(context), time.monotonic() + BUDGET_S
     walls_ns: list[float] = []
     passes: list[dict[str, list[Step]]] = []
     recorder = Recorder(device)
     while len(passes) < PASSES[0] or (len(passes) < PASSES[-1] and time.monotonic() < deadline):
-        station.mark(f"pass {len(passes)}")
+        context.mark(f"pass {len(passes)}")
         walls_ns.append(scenario.timed(model, call, device)[0])
         with recorder.watching(model):
             scenario.play(model, copied(call) if scenario.edits_inputs else call, recorder.spans.clear)
@@ -57,13 +57,13 @@ def profile(station: Station, scenario: Scenario) -> Profiled:
     return Profiled(scenario.shape, Timing(tuple(walls_ns), 1), tuple(ranked))
 
 
-def write_trace(station: Station, scenario: Scenario, path: Path) -> None:
+def write_trace(context: WorkerContext, scenario: Scenario, path: Path) -> None:
     """One run under torch's own profiler, in Chrome's format."""
-    device = station.device.torch_device
-    model, call = load(scenario.model, device).module, inputs.draw(scenario, device)
+    device = context.device.torch_device
+    model, call = load(scenario.model, device).module, inputs.sample(scenario, device)
     with torch.profiler.profile(record_shapes=True) as profiler:
         scenario.play(model, call)
-        station.device.synchronize()
+        context.device.synchronize()
     profiler.export_chrome_trace(str(path))
 
 

@@ -14,7 +14,7 @@ from kexp.models.baselines import baseline
 from kexp.models.scenario import Scenario
 from kexp.models.selection import Selection
 from kexp.models.stages import ModelStages
-from kexp.models.timing import Terms
+from kexp.models.timing import ModelSettings
 from kexp.models.variants import Choice
 from kexp.records import Candidate, Decided, Hypothesis, Note, Proposed, Record, Replicate, ShapeResult, Verdict
 from kexp.search.search import Steps
@@ -37,7 +37,7 @@ class ModelPlan:
     scenarios: tuple[Scenario, ...]
     searched: Sequence[Searched]
     gate: Gate
-    terms: Terms
+    settings: ModelSettings
     baselines: Sequence[str] = ("eager",)
     gating: str = "together"  # of rewrites
     seed: int = 0
@@ -46,7 +46,7 @@ class ModelPlan:
 class Reintegration:
     def __init__(self, plan: ModelPlan, bench: Bench, study: Study) -> None:
         self.plan, self.bench, self.study = plan, bench, study
-        self.stages = ModelStages(bench, plan.gate, plan.terms, random.Random(f"{plan.seed} {study.spent}"))
+        self.stages = ModelStages(bench, plan.gate, plan.settings, random.Random(f"{plan.seed} {study.spent}"))
         self.choice: Choice | None = None  # what was put through the gate, once `run` has ended
 
     def run(self) -> Iterator[Record]:
@@ -99,7 +99,7 @@ class Reintegration:
         others = yield from self.ready_baselines(scenario)
         replicates = yield from self.measure(scenario, pair | others)
         with blame(scenario.shape, pair):
-            peaks = self.bench.run(timing.peak_bytes, scenario, pair, self.plan.terms)
+            peaks = self.bench.run(timing.peak_bytes, scenario, pair, self.plan.settings)
         if cause := next(filter(None, map(self.plan.gate.disturbance, replicates)), None):
             yield Note(f"The reported times are doubtful: {cause}.")
         arms, claim = list(replicates[0].timings), self.claim(scenario)
@@ -118,7 +118,7 @@ class Reintegration:
         for name in dict.fromkeys(name for name in self.plan.baselines if name != "eager"):
             yield Proposed(scenario.shape, made := baseline(name), "baseline")
             try:
-                obstacle = self.bench.run(timing.prepare, scenario, made, self.plan.terms)
+                obstacle = self.bench.run(timing.prepare, scenario, made, self.plan.settings)
             except JobFailed as failed:
                 obstacle = failed.reason
             if obstacle:

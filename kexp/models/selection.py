@@ -61,7 +61,7 @@ class Selection:
         return None
 
     def without_faults(self, wrong: Variant) -> Steps[Choice | None]:
-        bisection = Bisection(self.stages.bench, self.scenarios, self.stages.terms, wrong, self.rejected)
+        bisection = Bisection(self.stages.bench, self.scenarios, self.stages.settings, wrong, self.rejected)
         found = yield from bisection.run()
         if found is None or not self.is_served(found.checks):
             return None
@@ -75,7 +75,7 @@ class Selection:
 
     def valid_trial(self, candidate: Candidate, checks: Sequence[Check]) -> Trial:
         judged, shape = [check for check in checks if not check.skipped], self.scenarios[0].shape
-        used = ordinary_error(checks) / self.stages.terms.tolerance
+        used = ordinary_error(checks) / self.stages.settings.tolerance
         missed = tuple(check.name for check in judged if not check.fast_calls)
         return Trial(shape, candidate.sha256, "valid", passed=len(judged), not_covered=missed, budget_used=used)
 
@@ -93,7 +93,7 @@ class Selection:
         yield Proposed(shape, candidate)
         bench.build([candidate])
         try:
-            checks = bench.run(verify, candidate, self.scenarios, self.stages.terms)
+            checks = bench.run(verify, candidate, self.scenarios, self.stages.settings)
         except JobFailed as failed:
             self.obstacle = f"at {failed.mark}, {failed.reason}" if failed.mark else failed.reason
             self.rejected.append(candidate)

@@ -10,9 +10,9 @@ from kexp.gates import Gate
 from kexp.gates.statistics import log_speedup
 from kexp.models import timing
 from kexp.models.scenario import Scenario
-from kexp.models.timing import SLOW_RUN_NS, Arms, Terms
+from kexp.models.timing import SLOW_RUN_NS, Arms, ModelSettings
 from kexp.records import Candidate, Measured, Replicate, Stage, Verdict
-from kexp.search.stages import REDRAWS, REPORT_REPLICATES, SCREEN_REPLICATES, Stream, blame
+from kexp.search.stages import MAX_MEASUREMENTS, REPORT_REPLICATES, SCREEN_REPLICATES, Stream, blame
 
 FEWEST_REPLICATES = 6  # that bound a median at 95%; a slow model's report gets no more
 
@@ -21,7 +21,7 @@ FEWEST_REPLICATES = 6  # that bound a median at 95%; a slow model's report gets 
 class ModelStages:
     bench: Bench
     gate: Gate
-    terms: Terms
+    settings: ModelSettings
     rng: random.Random
 
     def screen(self, scenarios: Sequence[Scenario], challenger: Candidate, holder: Candidate) -> Stream[float]:
@@ -48,7 +48,7 @@ class ModelStages:
     def _steady(self, stage: Stage, scenario: Scenario, arms: Arms, count: int) -> Stream[list[Replicate]]:
         steady: list[Replicate] = []
         disturbed: list[Replicate] = []
-        while len(steady) < count and len(disturbed) < (REDRAWS - 1) * count:
+        while len(steady) < count and len(disturbed) < (MAX_MEASUREMENTS - 1) * count:
             replicate = yield from self._replicate(stage, scenario, arms)
             (disturbed if self.gate.disturbance(replicate) else steady).append(replicate)
         return (steady + disturbed)[:count]
@@ -56,6 +56,6 @@ class ModelStages:
     def _replicate(self, stage: Stage, scenario: Scenario, arms: Arms) -> Stream[Replicate]:
         with blame(scenario.shape, arms):
             seed = self.rng.getrandbits(32)
-            replicate = self.bench.run(timing.replicate, scenario, arms, self.terms, seed, self.gate.interleaved)
+            replicate = self.bench.run(timing.replicate, scenario, arms, self.settings, seed, self.gate.interleaved)
         yield Measured(scenario.shape, stage, {name: arms[name].sha256 for name in arms}, replicate)
         return replicate

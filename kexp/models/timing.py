@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kexp.bench.jobs import SLOW_START_S, Station
+from kexp.bench.jobs import SLOW_START_S, WorkerContext
 from kexp.devices import host
 from kexp.devices.device import Device
 from kexp.kernels.family import Unfit
@@ -39,7 +39,7 @@ Arms = Mapping[str, Candidate]
 
 
 @dataclass(frozen=True)
-class Terms:
+class ModelSettings:
     """What every changed model is held to."""
 
     tolerance: float
@@ -57,7 +57,7 @@ class _Held:
 
 
 @cache
-def _held(station: Station) -> dict[tuple[str, Scenario | None], _Held]:
+def _held(context: WorkerContext) -> dict[tuple[str, Scenario | None], _Held]:
     return {}
 
 
@@ -66,23 +66,23 @@ def _key(candidate: Candidate, scenario: Scenario) -> tuple[str, Scenario | None
     return candidate.sha256, scenario if candidate.family == "baseline" else None
 
 
-def _hold(station: Station, scenario: Scenario, candidate: Candidate, terms: Terms) -> _Held:
-    held, key, device = _held(station), _key(candidate, scenario), station.device
+def _hold(context: WorkerContext, scenario: Scenario, candidate: Candidate, settings: ModelSettings) -> _Held:
+    held, key, device = _held(context), _key(candidate, scenario), context.device
     if key not in held:
         model, began = load(scenario.model, device.torch_device).module, time.monotonic()
         if candidate.family == "baseline":
-            arm = BASELINES[candidate.name](model, scenario, inputs.draw(scenario, device.torch_device), device)
+            arm = BASELINES[candidate.name](model, scenario, inputs.sample(scenario, device.torch_device), device)
         else:
-            module, apply = twin(model), import_entry(station.sources / candidate.sha256, candidate.entry)
-            arm = ModuleArm(module, apply(module, pack=terms.pack))
+            module, apply = twin(model), import_entry(context.sources / candidate.sha256, candidate.entry)
+            arm = ModuleArm(module, apply(module, pack=settings.pack))
         held[key] = _Held(arm, time.monotonic() - began)
     return held[key]
 
 
-def release_arms(station: Station) -> None:
+def release_arms(context: WorkerContext) -> None:
     """Frees every arm that this worker holds."""
-    for key in list(_held(station)):
-        _free(_held(station).pop(key))
+    for key in list(_held(context)):
+        _free(_held(context).pop(key))
 
 
 def _free(held: _Held) -> None:
@@ -90,16 +90,16 @@ def _free(held: _Held) -> None:
         handle.undo()
 
 
-def prepare(station: Station, scenario: Scenario, baseline: Candidate, terms: Terms) -> str | None:
+def prepare(context: WorkerContext, scenario: Scenario, baseline: Candidate, settings: ModelSettings) -> str | None:
     """Makes a baseline ready, or returns why it cannot run."""
-    device = station.device.torch_device
-    model, call = load(scenario.model, device).module, inputs.draw(scenario, device)
+    device = context.device.torch_device
+    model, call = load(scenario.model, device).module, inputs.sample(scenario, device)
     try:
-        arm: Arm = _hold(station, scenario, baseline, terms).arm
-        output = arm.take_turn(scenario, call, station.device, 1)[1]
+        arm: Arm = _hold(context, scenario, baseline, settings).arm
+        output = arm.take_turn(scenario, call, context.device, 1)[1]
         if output is not None and scenario.phase == "forward":
             wanted = inputs.tensors_in(scenario.play(model, call))
-            check_outputs(inputs.tensors_in(output), wanted, BASELINE_LEEWAY * terms.tolerance)
+            check_outputs(inputs.tensors_in(output), wanted, BASELINE_LEEWAY * settings.tolerance)
     except Unfit as unfit:
         return str(unfit)
     except Exception as error:
@@ -109,17 +109,17 @@ def prepare(station: Station, scenario: Scenario, baseline: Candidate, terms: Te
 
 
 def replicate(
-    station: Station, scenario: Scenario, arms: Arms, terms: Terms, seed: int, interleaved: bool
+    context: WorkerContext, scenario: Scenario, arms: Arms, settings: ModelSettings, seed: int, interleaved: bool
 ) -> Replicate:
     """Each sample is one run. The arms share the weights, and each changed model has packed copies of its own."""
-    rng, device = random.Random(seed), station.device
-    _release(station, scenario, arms)
+    rng, device = random.Random(seed), context.device
+    _release(context, scenario, arms)
     slack, held = [_slack(rng)], {}
-    call = tree_map_only(torch.Tensor, torch.clone, inputs.draw(scenario, device.torch_device))
+    call = tree_map_only(torch.Tensor, torch.clone, inputs.sample(scenario, device.torch_device))
     for name in rng.sample(list(arms), len(arms)):
-        station.mark(name)
+        context.mark(name)
         slack.append(_slack(rng))
-        held[name] = each = _hold(station, scenario, arms[name], terms)
+        held[name] = each = _hold(context, scenario, arms[name], settings)
         if scenario not in each.run_ns:
             _warm_up(each, scenario, call, device)
         each.uses += 1
@@ -132,7 +132,7 @@ def replicate(
     gc.disable()
     with device.watch() as conditions:
         for name in _schedule(list(arms), run_ns > SLOW_RUN_NS, interleaved, rng):
-            station.mark(name)
+            context.mark(name)
             outputs.pop(name, None)
             own_ns = held[name].run_ns[scenario]
             lead_in = min(math.ceil(TURN_NS / own_ns), MOST_CALLS) if own_ns < LONG_RUN_NS else 0
@@ -144,28 +144,28 @@ def replicate(
 
     eager = next((name for name, candidate in arms.items() if candidate.name == "eager"), None)
     if eager and scenario.phase == "forward":
-        station.mark("candidate")
-        check_outputs(outputs["candidate"], outputs[eager], terms.tolerance)
+        context.mark("candidate")
+        check_outputs(outputs["candidate"], outputs[eager], settings.tolerance)
     timings = {name: Timing(tuple(samples_ns[name]), 1, faults[name]) for name in arms}
     return Replicate(seed, timings, waiting_share=conditions.waiting_share, disturbances=conditions.disturbances)
 
 
-def peak_bytes(station: Station, scenario: Scenario, arms: Arms, terms: Terms) -> dict[str, int]:
+def peak_bytes(context: WorkerContext, scenario: Scenario, arms: Arms, settings: ModelSettings) -> dict[str, int]:
     """The weights, what kexp keeps beside them, and the most that one run takes from torch's allocator."""
-    device, peaks = station.device, {}
-    call = inputs.draw(scenario, device.torch_device)
+    device, peaks = context.device, {}
+    call = inputs.sample(scenario, device.torch_device)
     for name, candidate in arms.items():
-        station.mark(name)
-        arm = _hold(station, scenario, candidate, terms).arm
+        context.mark(name)
+        arm = _hold(context, scenario, candidate, settings).arm
         transient = device.peak_bytes(partial(scenario.play, arm.module, call))
         kept = arm.handle.packed_bytes + arm.handle.scratch_bytes if arm.handle else 0
         peaks[name] = sum(tensor.nbytes for tensor in weights(arm.module)) + kept + transient
     return peaks
 
 
-def _release(station: Station, scenario: Scenario, arms: Arms) -> None:
+def _release(context: WorkerContext, scenario: Scenario, arms: Arms) -> None:
     """Frees the arms that are not asked for, and those that are due for new code and new packed weights."""
-    held = _held(station)
+    held = _held(context)
     wanted = {_key(candidate, scenario): candidate for candidate in arms.values()}
     due = [
         key

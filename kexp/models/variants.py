@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 import torch
 
 from kexp import compiler
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.compiler.pipeline import MIN_PLAIN_STEPS, PATTERNS
 from kexp.models import inputs
 from kexp.models.accuracy.verify import Check
@@ -42,8 +42,8 @@ class Choice:
     checks: Sequence[Check]
 
 
-def generate(station: Station, scenarios: tuple[Scenario, ...], variant: Variant) -> Candidate:
-    found = _traced(scenarios, station.device.torch_device)
+def generate(context: WorkerContext, scenarios: tuple[Scenario, ...], variant: Variant) -> Candidate:
+    found = _traced(scenarios, context.device.torch_device)
     candidate = compiler.generate(
         found, variant.kernels, variant.rewrites, variant.largest, variant.patterns, variant.min_plain_steps
     )
@@ -53,7 +53,7 @@ def generate(station: Station, scenarios: tuple[Scenario, ...], variant: Variant
 @lru_cache(maxsize=1)
 def _traced(scenarios: tuple[Scenario, ...], device: torch.device) -> compiler.Regions:
     """A forward is written for each kind of call that is seen, so a service's usual kinds are shown too."""
-    calls = [(traced_form(scenario), inputs.draw(scenario, device)) for scenario in scenarios]
+    calls = [(traced_form(scenario), inputs.sample(scenario, device)) for scenario in scenarios]
     calls += [(sized, call) for _, sized, call in inputs.service_calls(scenarios[0], device, inputs.TUNING_SEED)]
     model = load(scenarios[0].model, device).module
     return compiler.find_regions(model, [partial(scenario.play, call=call) for scenario, call in calls])

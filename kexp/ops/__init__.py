@@ -57,7 +57,7 @@ def all_cases(workload: Workload, seed: int = 0) -> list[Case]:
     return [dataclasses.replace(case, seed=zlib.crc32(f"{seed} {case.name}".encode())) for case in listed]
 
 
-def draw_arguments(workload: Workload, case: Case) -> Arguments:
+def sample_arguments(workload: Workload, case: Case) -> Arguments:
     """The case's arguments, contiguous and on the CPU."""
     op, dtype = load(workload.op), DTYPES[workload.dtype]
     if case.values == "saved":

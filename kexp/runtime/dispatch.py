@@ -20,7 +20,7 @@ from kexp.runtime.binding import OUT_OF_MEMORY, Binder, Unbindable
 from kexp.runtime.cuda_graph import Graphed
 from kexp.runtime.flat import MAX_KEPT_BYTES, Scratch, served
 from kexp.runtime.guards import prefetch
-from kexp.runtime.guards.paths import ABSENT, Route, follow, route_text
+from kexp.runtime.guards.paths import ABSENT, AttrPath, follow, path_text
 from kexp.runtime.guards.snapshot import Guards, Snapshot
 from kexp.runtime.guards.weights import WeightGuard
 
@@ -37,13 +37,13 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 @dataclass(eq=False)
-class Shared:
+class AppliedModel:
     """What the regions of one model have in common."""
 
     kernels: dict[str, Any]  # a library for each C++ file, and a function for each other entry
     forward: Callable[[str], Callable[..., Any]]  # by file
     owner: packed.Owner  # of the copies of weights
-    regions: list["Region"] = field(default_factory=list)
+    regions: list["Dispatcher"] = field(default_factory=list)
     scratch: list[Scratch] = field(default_factory=list)  # not in use now
     fallbacks: Counter[str] = field(default_factory=Counter)
     lock: threading.RLock = field(default_factory=threading.RLock)
@@ -60,7 +60,7 @@ class Shared:
             self.scratch.clear()
 
 
-_models: weakref.WeakSet[Shared] = weakref.WeakSet()
+_models: weakref.WeakSet[AppliedModel] = weakref.WeakSet()
 
 
 def _unlock_after_fork() -> None:
@@ -73,7 +73,7 @@ os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 @dataclass(eq=False)
-class Variant:
+class FlatForward:
     """One flat forward: for one set of argument names, and one way through the original code."""
 
     file: str
@@ -88,7 +88,7 @@ class Variant:
 class _State:
     snapshot: Snapshot
     weights: WeightGuard
-    ready: dict[Variant, Callable[..., Any] | str] = field(default_factory=dict)  # or why it cannot be
+    ready: dict[FlatForward, Callable[..., Any] | str] = field(default_factory=dict)  # or why it cannot be
     prefetch: Callable[[], Any] | None = None
 
     def changed(self) -> bool:
@@ -98,15 +98,15 @@ class _State:
 
 
 @dataclass(eq=False)
-class Region:
+class Dispatcher:
     module: nn.Module
     path: str
     parameters: Sequence[str]
-    variants: dict[frozenset[str], list[Variant]]
+    variants: dict[frozenset[str], list[FlatForward]]
     guards: Guards
-    shared: Shared
+    shared: AppliedModel
     state: _State | None = None
-    failed: Route | None = None  # the guard that failed last
+    failed: AttrPath | None = None  # the guard that failed last
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         shared = self.shared
@@ -124,7 +124,7 @@ class Region:
                 return self._run_short_of_memory(args, kwargs)
         return result
 
-    def _serve(self, arguments: dict[str, Any], positional: int, variants: list[Variant]) -> Any:
+    def _serve(self, arguments: dict[str, Any], positional: int, variants: list[FlatForward]) -> Any:
         shared, state = self.shared, self.state
         if state is None or state.changed():
             state = self._renew(state)
@@ -195,7 +195,7 @@ class Region:
         self.failed = snapshot.failed
         return snapshot
 
-    def _prepare(self, state: _State, variant: Variant) -> Callable[..., Any] | str:
+    def _prepare(self, state: _State, variant: FlatForward) -> Callable[..., Any] | str:
         with self.shared.lock:
             if variant not in state.ready:
                 try:
@@ -205,7 +205,7 @@ class Region:
                     state.ready[variant] = str(error)
             return state.ready[variant]
 
-    def _bind_all(self, state: _State, variant: Variant) -> tuple[Any, ...]:
+    def _bind_all(self, state: _State, variant: FlatForward) -> tuple[Any, ...]:
         for _ in range(2):  # finding an uncounted edit drops all copies, among them those that were bound before it
             binder = Binder(self.shared.owner)
             bound = tuple(self._bind(state, binder, *entry) for entry in variant.bound)
@@ -234,12 +234,12 @@ class Region:
             return native.function(library, spec["function"])
         if kind == "unchecked attention":
             return format1.with_keys(native.function(library, spec["function"]))
-        weights, biases = ([self._weight(state, route) for route in spec[key]] for key in ("weights", "biases"))
+        weights, biases = ([self._weight(state, attr_path) for attr_path in spec[key]] for key in ("weights", "biases"))
         return binder.product(library, spec, weights, biases)
 
-    def _weight(self, state: _State, route: Route) -> torch.Tensor:
-        if not state.weights.covers(tensor := follow(self.module, route)):
-            raise Unbindable(f"{route_text(route)} was replaced during the call")
+    def _weight(self, state: _State, attr_path: AttrPath) -> torch.Tensor:
+        if not state.weights.covers(tensor := follow(self.module, attr_path)):
+            raise Unbindable(f"{path_text(attr_path)} was replaced during the call")
         return tensor
 
 

@@ -22,12 +22,12 @@ from torch import nn
 from kexp.runtime.flat import EMPTY
 from kexp.runtime.guards.code import LITERALS, is_library, module_name
 from kexp.runtime.guards.describe import PLAIN_TENSORS, describe, is_constant
-from kexp.runtime.guards.paths import ABSENT, Key, Raised, Route, Values, frozen, own_tables
+from kexp.runtime.guards.paths import ABSENT, AttrPath, Key, Raised, Values, frozen, own_tables
 from kexp.runtime.guards.snapshot import Guards
 
 SOURCE_MARK = ", source "
 KEYS_ARGUMENT = 25  # of `run_attention`
-MAX_DEPTH = 24  # of a route
+MAX_DEPTH = 24  # of an attribute path
 WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -39,14 +39,14 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
 
 class Reader:
     def __init__(self, plan: Mapping[str, Any]) -> None:
-        self._facts = {frozen(route): text for route, text in plan["facts"]}
+        self._facts = {frozen(attr_path): text for attr_path, text in plan["facts"]}
         self._shared = [frozen(pair) for pair in plan["shared"]]
-        self._by_class: dict[type, dict[Route, str]] = {}
+        self._by_class: dict[type, dict[AttrPath, str]] = {}
 
     def guards(self, module: nn.Module, path: str) -> Guards:
         prefix = tuple(path.split(".")) if path else ()
         start = len(prefix)
-        stored = {route[start:]: text for route, text in self._facts.items() if route[:start] == prefix}
+        stored = {attr_path[start:]: text for attr_path, text in self._facts.items() if attr_path[:start] == prefix}
         added = {
             (*left[start:], ("is", right[start:])): "True"
             for left, right in self._shared
@@ -56,15 +56,15 @@ class Reader:
         for name, inner in module.named_modules():
             place, cls = tuple(name.split(".")) if name else (), type(inner)
             if cls not in self._by_class:
-                self._by_class[cls] = {route: describe(value) for route, value in _reachable(inner)}
+                self._by_class[cls] = {attr_path: describe(value) for attr_path, value in _reachable(inner)}
             if cls not in classes:
-                added |= {(*place, *route): text for route, text in self._by_class[cls].items()}
+                added |= {(*place, *attr_path): text for attr_path, text in self._by_class[cls].items()}
             classes.add(cls)
             own = [(*place, ("own", method)) for method in _methods(cls)]
-            added |= {route: describe(values[route]) for route in own}
+            added |= {attr_path: describe(values[attr_path]) for attr_path in own}
 
-        def words(route: Route, value: Any, expected: str) -> str:
-            if route not in stored:
+        def words(attr_path: AttrPath, value: Any, expected: str) -> str:
+            if attr_path not in stored:
                 return describe(value)
             now = _describe(ABSENT if type(value) is Raised else value)
             return expected if _agrees(now, expected) else now
@@ -106,26 +106,26 @@ def _methods(cls: type) -> list[str]:
     return [name for name, value in found.items() if isinstance(value, FunctionType) and _is_unversioned(value)]
 
 
-def _reachable(module: nn.Module) -> Iterator[tuple[Route, Any]]:
+def _reachable(module: nn.Module) -> Iterator[tuple[AttrPath, Any]]:
     """The functions, classes and constants that the module's forward names, those that they name, and so on."""
     values, seen = Values(module), set[Any]()
-    waiting: list[tuple[Route, Sequence[str]]] = [((("type",),), ["forward"])]
-    for route, names in waiting:
-        value = values[route]
+    waiting: list[tuple[AttrPath, Sequence[str]]] = [((("type",),), ["forward"])]
+    for attr_path, names in waiting:
+        value = values[attr_path]
         if type(value) is Raised or isinstance(value, torch.Tensor):
             continue
-        yield route, value
-        if len(route) > MAX_DEPTH or is_constant(value) or (key := (id(value), *names)) in seen:
+        yield attr_path, value
+        if len(attr_path) > MAX_DEPTH or is_constant(value) or (key := (id(value), *names)) in seen:
             continue
         seen.add(key)
         if isinstance(value, FunctionType):
             names = _names(value.__code__)[1]
-            if module_name(value) != "torch.nn.modules.module" and route[0] == ("type",) and len(route) <= 5:
+            if module_name(value) != "torch.nn.modules.module" and attr_path[0] == ("type",) and len(attr_path) <= 5:
                 waiting.append(((("type",),), names))  # a method may call others, and read its class's attributes
-            steps = _function_steps(value, is_method=route[-1] == 0)
+            steps = _function_steps(value, is_method=attr_path[-1] == 0)
         else:
             steps = _steps(value, names)
-        waiting += [((*route, step), names) for step in steps]
+        waiting += [((*attr_path, step), names) for step in steps]
 
 
 def _function_steps(function: FunctionType, is_method: bool) -> list[Key]:

@@ -12,17 +12,17 @@ from torch import nn
 
 from kexp.runtime import native, packed
 from kexp.runtime.bundle import MANIFEST, BundleError, read_manifest
-from kexp.runtime.dispatch import Region, Shared, Variant
+from kexp.runtime.dispatch import AppliedModel, Dispatcher, FlatForward
 from kexp.runtime.guards.describe import runs_own_forward
 from kexp.runtime.kernel import import_entry
 from kexp.runtime.override import Override, can_override, is_overridden
-from kexp.runtime.regions_file import Plan
+from kexp.runtime.regions_file import StoredRegions
 
 
 class Handle:
     """What `apply` did to a model. As a context manager, it undoes that at the end."""
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: AppliedModel) -> None:
         self._shared = shared
         self._overrides = [Override(one.module, one.run) for one in shared.regions if can_override(one.module)]
 
@@ -76,7 +76,7 @@ class Handle:
     def __exit__(self, *_: object) -> None:
         self.undo()
 
-    def _variants(self) -> Iterator[tuple[Region, Variant]]:
+    def _variants(self) -> Iterator[tuple[Dispatcher, FlatForward]]:
         for region in self._shared.regions:
             yield from ((region, variant) for alike in list(region.variants.values()) for variant in alike)
 
@@ -105,18 +105,18 @@ def structure(model: nn.Module) -> dict[str, str]:
 
 def install(model: nn.Module, folder: Path, pack: bool = True) -> Handle:
     """Applies the generated files in `folder`."""
-    plan = Plan(folder, model)
+    plan = StoredRegions(folder, model)
     _refuse_other_model(model, plan.structure, folder)
-    shared = Shared(_load_kernels(folder, plan.kernels), _forwards(folder), packed.Owner(pack))
+    shared = AppliedModel(_load_kernels(folder, plan.kernels), _forwards(folder), packed.Owner(pack))
     for path, entry in plan.regions.items():
-        module, variants = model.get_submodule(path), dict[frozenset[str], list[Variant]]()
+        module, variants = model.get_submodule(path), dict[frozenset[str], list[FlatForward]]()
         for spec in (plan.variants[number] for number in entry["variants"]):
             graphed, positional = spec.get("cuda_graph", False), spec.get("positional")
-            variant = Variant(spec["file"], spec["bound"], spec["kernel_calls"], graphed, positional)
+            variant = FlatForward(spec["file"], spec["bound"], spec["kernel_calls"], graphed, positional)
             variants.setdefault(frozenset(spec["arguments"]), []).append(variant)
         if runs_own_forward(module):
             guards = plan.guards(module, path)
-            shared.regions.append(Region(module, path, entry["parameters"], variants, guards, shared))
+            shared.regions.append(Dispatcher(module, path, entry["parameters"], variants, guards, shared))
     failures = (region.guards.first_failure(region.module) for region in shared.regions)
     if failure := next(filter(None, failures), None):
         warnings.warn(f"{failure}. The modules around it run their original code while that is so.", stacklevel=4)

@@ -9,7 +9,7 @@ from torch import nn
 
 from kexp.runtime import format1
 from kexp.runtime.guards.code import INTERPRETER, NO_SOURCE
-from kexp.runtime.guards.paths import Route, frozen
+from kexp.runtime.guards.paths import AttrPath, frozen
 from kexp.runtime.guards.snapshot import Guards
 
 REGIONS = "regions.json"
@@ -25,13 +25,13 @@ def absolute(home: str, module: str) -> str:
     return home if not module else (home.rpartition(".")[0] + module).lstrip(".") if module[0] == "." else module
 
 
-def with_modules(route: Any, rename: Callable[[str], str]) -> Any:
-    """The route, with another name for each Python module in which it looks a class up."""
-    if not isinstance(route, tuple):
-        return route
-    if len(route) == 3 and route[0] == "class" and all(isinstance(part, str) for part in route):
-        return "class", rename(route[1]), route[2]
-    return tuple(with_modules(part, rename) for part in route)
+def with_modules(attr_path: Any, rename: Callable[[str], str]) -> Any:
+    """The path, with another name for each Python module in which it looks a class up."""
+    if not isinstance(attr_path, tuple):
+        return attr_path
+    if len(attr_path) == 3 and attr_path[0] == "class" and all(isinstance(part, str) for part in attr_path):
+        return "class", rename(attr_path[1]), attr_path[2]
+    return tuple(with_modules(part, rename) for part in attr_path)
 
 
 def bound_with_modules(bound: Sequence[Any], rename: Callable[[str], str]) -> list[tuple[str, Any]]:
@@ -46,7 +46,7 @@ def bound_with_modules(bound: Sequence[Any], rename: Callable[[str], str]) -> li
     return renamed
 
 
-class Plan:
+class StoredRegions:
     def __init__(self, folder: Path, model: nn.Module) -> None:
         stored = json.loads((folder / REGIONS).read_text(encoding="utf-8"))
         self.structure: dict[str, str] = stored["structure"]
@@ -62,14 +62,14 @@ class Plan:
             variant["bound"] = bound_with_modules(variant["bound"], rename)
         if self._format1:
             format1.mend(stored)
-        self._guards = [(with_modules(frozen(route), rename), text) for route, text in stored.get("guards", ())]
+        self._guards = [(with_modules(frozen(attr_path), rename), text) for attr_path, text in stored.get("guards", ())]
         self._unused = ("source",) if stored.get("interpreter") == INTERPRETER else ("bytecode",)
 
     def guards(self, module: nn.Module, path: str) -> Guards:
         if self._format1:
             return self._format1.guards(module, path)
-        expected: dict[Route, str] = {}
-        for route, text in map(self._guards.__getitem__, self.regions[path]["guards"]):
-            if route[-1:] != (self._unused,):
-                expected[route] = "compiled by another Python" if text == repr(NO_SOURCE) else text
+        expected: dict[AttrPath, str] = {}
+        for attr_path, text in map(self._guards.__getitem__, self.regions[path]["guards"]):
+            if attr_path[-1:] != (self._unused,):
+                expected[attr_path] = "compiled by another Python" if text == repr(NO_SOURCE) else text
         return Guards(expected)

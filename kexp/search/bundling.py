@@ -41,7 +41,7 @@ def write_bundle(
         {
             "shape": workload.shape,
             "tensor_shapes": [
-                tensor.shape for tensor in tensors(ops.draw_arguments(workload, ops.timed_case(workload)))
+                tensor.shape for tensor in tensors(ops.sample_arguments(workload, ops.timed_case(workload)))
             ],
             "kernel": winner and write_kernel(root, winner),
         }

@@ -19,12 +19,14 @@ from kexp.records import (
     Workload,
 )
 from kexp.search.checking import check_candidates
-from kexp.search.search import Plan, ShapeSearch, Steps
+from kexp.search.search import SearchPlan, ShapeSearch, Steps
 from kexp.search.study import Study
 
 
 class _Repeated(ShapeSearch):
-    def __init__(self, earlier: Sequence[Record], plan: Plan, bench: Bench, study: Study, workload: Workload) -> None:
+    def __init__(
+        self, earlier: Sequence[Record], plan: SearchPlan, bench: Bench, study: Study, workload: Workload
+    ) -> None:
         super().__init__(plan, bench, study, workload)
         self.earlier = [record for record in earlier if getattr(record, "shape", None) == self.shape]
 

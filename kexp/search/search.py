@@ -36,7 +36,7 @@ Steps = Generator[Record, None, T]
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     """All that a search is asked to do."""
 
     workloads: Sequence[Workload]
@@ -52,7 +52,10 @@ class Plan:
 
 
 def search(
-    plan: Plan, bench: Bench, study: Study, kind: "Callable[[Plan, Bench, Study, Workload], ShapeSearch] | None" = None
+    plan: SearchPlan,
+    bench: Bench,
+    study: Study,
+    kind: "Callable[[SearchPlan, Bench, Study, Workload], ShapeSearch] | None" = None,
 ) -> Iterator[Record]:
     """The consumer must store a `Proposed` candidate under `bench.sources` before it asks for the next record."""
     if plan.gate.caveat:
@@ -68,7 +71,7 @@ def search(
 
 
 class ShapeSearch:
-    def __init__(self, plan: Plan, bench: Bench, study: Study, workload: Workload) -> None:
+    def __init__(self, plan: SearchPlan, bench: Bench, study: Study, workload: Workload) -> None:
         self.plan, self.bench, self.study, self.workload = plan, bench, study, workload
         self.shape = workload.shape
         # A study's every attempt gets seeds of its own.

@@ -21,7 +21,7 @@ Stream = Generator[Measured, None, T]
 SCREEN_REPLICATES = 3  # per halving, so that one odd placement cannot drop the best
 REPORT_REPLICATES = 11  # about twice the six independent ones that bound a median
 REPORT_SPAN_S = 5.0  # a shared host's neighbours come and go within seconds, and an interval must see that
-REDRAWS = 3  # how many times the wanted number of replicates is tried on a disturbed machine
+MAX_MEASUREMENTS = 3  # how many times the wanted number of replicates is tried on a disturbed machine
 
 
 class ArmFailed(Exception):
@@ -85,7 +85,7 @@ class Stages:
         steady: list[Replicate] = []
         disturbed: list[Replicate] = []
         with self.blame(arms):
-            while len(steady) < count and len(disturbed) < (REDRAWS - 1) * count:
+            while len(steady) < count and len(disturbed) < (MAX_MEASUREMENTS - 1) * count:
                 with self.bench.lasting(span_s / count):
                     replicate = self.bench.warm_replicate(self.workload, arms, self.rng.getrandbits(32))
                 (disturbed if self.gate.disturbance(replicate) else steady).append(replicate)

@@ -19,7 +19,7 @@ from kexp.cli.workloads import parse_shapes
 from kexp.devices import host
 from kexp.records import Candidate, DeviceSpec, Note, OpSpec, Proposed, ShapeResult, Trial, Workload
 from kexp.search.calibration.arms import GENERATED
-from kexp.search.search import Plan, search
+from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
 
 
@@ -60,7 +60,9 @@ def best_generated(
     """The search of the generated family alone. A candidate that is not valid ends the benchmark."""
     family = GENERATED[bench.device.kind]
     gate = gate_of(read_option("", "decision")["gate"] | read_option("gate", "sequential"))
-    plan = Plan([workload], bench.device, gate, {family: budget or read_option("family", family)["budget"]}, baselines)
+    plan = SearchPlan(
+        [workload], bench.device, gate, {family: budget or read_option("family", family)["budget"]}, baselines
+    )
     candidates = {}
     for record in search(plan, bench, Study()):
         if isinstance(record, Proposed):

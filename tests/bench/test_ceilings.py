@@ -40,8 +40,8 @@ def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch
     monkeypatch.setattr(measure, "_probes", lambda device, size: halved)
     monkeypatch.setattr(measure, "call_ns", lambda *arguments: 1000)
     cached = Ceilings((1 << 20,), (100e9,), (80e9,), {"float32": 1e11}, 500, "native")
-    workload, station = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
-    assert roof_now(station, workload, cached).floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
+    workload, context = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
+    assert roof_now(context, workload, cached).floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
 
 
 def test_the_fastest_trial_counts_and_a_fixed_cost_is_spread_thin():

@@ -133,7 +133,7 @@ def test_the_commands_that_each_stage_prints_lead_to_a_bundle_that_runs(python, 
     assert (result["decision"], result["shapes"][0]["shape"]) == ("promoted", "1x8") and result["error"] < 1e-5
     assert result["candidates"][0]["name"] == "tuned kernels" and result["kernels"]
     spec, cpu = ModelSpec("tiny", {"layers": 1, "width": 32}), torch.device("cpu")
-    model, call = load(spec, cpu).module, inputs.draw(Scenario(spec, 5, 21), cpu).kwargs
+    model, call = load(spec, cpu).module, inputs.sample(Scenario(spec, 5, 21), cpu).kwargs
     with torch.no_grad(), kexp.runtime.apply(changed := twin(model), result["bundle"]) as handle:
         torch.testing.assert_close(changed(**call), model(**call))
         assert handle.kernel_calls

@@ -60,8 +60,8 @@ def replay(graph, model):
             return values[leaf]
         return graph.hint([leaf])[0] if isinstance(leaf, sympy.Expr) else leaf
 
-    def joined(routes, axis):
-        return torch.cat([operator.attrgetter(".".join(route))(model) for route in routes], axis) if routes else None
+    def joined(paths, axis):
+        return torch.cat([operator.attrgetter(".".join(path))(model) for path in paths], axis) if paths else None
 
     for step in graph.steps:
         if step in values or step.kind in ("bound", "check") or (step.kind == "python" and step.function != "{}"):

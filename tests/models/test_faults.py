@@ -20,7 +20,7 @@ from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.selection import Selection
 from kexp.models.sources.loading import load, weights
 from kexp.models.stages import ModelStages
-from kexp.models.timing import Terms
+from kexp.models.timing import ModelSettings
 from kexp.models.variants import Variant
 from kexp.records import Candidate, Note, Proposed, Trial
 from kexp.runtime import native
@@ -64,14 +64,14 @@ GATED = "return x + self.gate * self.out(self.first(x))"
 class LocalBench:
     """Runs jobs in this process."""
 
-    def __init__(self, station):
-        self.station, self.device = station, station.device.spec
+    def __init__(self, context):
+        self.context, self.device = context, context.device.spec
 
     def run(self, job, *arguments):
         marks = [""]
-        self.station.mark = marks.append
+        self.context.mark = marks.append
         try:
-            return job(self.station, *arguments)
+            return job(self.context, *arguments)
         except Wrong as fault:
             raise JobFailed("wrong", fault.message, marks[-1]) from None
         except ZeroDivisionError as error:
@@ -94,15 +94,15 @@ class Outcome:
 
 
 @pytest.fixture
-def select(station, tmp_path):
+def select(context, tmp_path):
     """The first valid variant of a model, or of a `forward`. Whatever happens, its weights must end as they began."""
 
     def run(model, kernels=None):
         if isinstance(model, str):
             (tmp_path / "model.py").write_text(MODEL.format(forward=textwrap.indent(model, " " * 8)))
             model = ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}})
-        scenarios = tuple(inputs.resolve(station, [Scenario(model, 2, 16)]))
-        stages = ModelStages(LocalBench(station), None, Terms(TOLERANCES[model.dtype], True), random.Random(0))
+        scenarios = tuple(inputs.resolve(context, [Scenario(model, 2, 16)]))
+        stages = ModelStages(LocalBench(context), None, ModelSettings(TOLERANCES[model.dtype], True), random.Random(0))
         steps = Selection(stages, Study(), scenarios).first_valid(Variant("all", kernels or {}, REWRITES))
         shared = weights(load(model, torch.device("cpu")).module)
         before, records = [weight.clone() for weight in shared], []
@@ -113,7 +113,7 @@ def select(station, tmp_path):
                 choice = end.value
                 break
             for name, text in record.candidate.sources.items() if isinstance(record, Proposed) else ():
-                path = station.sources / record.candidate.sha256 / name
+                path = context.sources / record.candidate.sha256 / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text)
         assert all(map(torch.equal, shared, before))

@@ -32,28 +32,28 @@ def spec(id, **options):
         ("ASTModel", SMALL | {"max_length": 32, "num_mel_bins": 16}, ["input_values"], [(2, 32, 16)], False),
     ],
 )
-def test_each_kind_of_model_gets_the_inputs_that_it_takes(station, tmp_path, kind, config, names, shapes, generates):
+def test_each_kind_of_model_gets_the_inputs_that_it_takes(context, tmp_path, kind, config, names, shapes, generates):
     made = getattr(transformers, kind)
     made(made.config_class(**config)).save_pretrained(tmp_path / "model")
-    scenarios = inputs.resolve(station, [Scenario(spec(tmp_path / "model"), 2, seq) for seq in (5, 7)])
+    scenarios = inputs.resolve(context, [Scenario(spec(tmp_path / "model"), 2, seq) for seq in (5, 7)])
     assert [scenario.shape for scenario in scenarios] == shapes
-    assert list(inputs.draw(scenarios[0], torch.device("cpu")).kwargs) == names
+    assert list(inputs.sample(scenarios[0], torch.device("cpu")).kwargs) == names
     served = [name for name, *_ in inputs.service_calls(scenarios[0], torch.device("cpu"), seed=1)]
     assert ("3x13 decode, padded" in served) == generates
 
 
-def test_the_usual_length_is_cut_to_the_models_positions(station, tmp_path):
+def test_the_usual_length_is_cut_to_the_models_positions(context, tmp_path):
     config = transformers.BertConfig(**SMALL, vocab_size=99, max_position_embeddings=77)
     transformers.BertModel(config).save_pretrained(tmp_path / "model")
-    assert inputs.resolve(station, [Scenario(spec(tmp_path / "model"))])[0].shape == (1, 77)
+    assert inputs.resolve(context, [Scenario(spec(tmp_path / "model"))])[0].shape == (1, 77)
 
 
-def test_logits_are_compared_where_generate_goes_round_the_models_forward(station, tmp_path):
+def test_logits_are_compared_where_generate_goes_round_the_models_forward(context, tmp_path):
     text = SMALL | {"vocab_size": 99, "encoder_hidden_size": 32, "bos_token_id": 1, "sep_token_id": 2}
     config = transformers.BlipConfig(text_config=text, vision_config=SMALL | {"image_size": 32})
     transformers.BlipForConditionalGeneration(config).save_pretrained(tmp_path / "model")
-    [scenario] = inputs.resolve(station, [Scenario(spec(tmp_path / "model"), phase="decode", new_tokens=2)])
-    eager, call = load(scenario.model, torch.device("cpu")).module, inputs.draw(scenario, torch.device("cpu"))
+    [scenario] = inputs.resolve(context, [Scenario(spec(tmp_path / "model"), phase="decode", new_tokens=2)])
+    eager, call = load(scenario.model, torch.device("cpu")).module, inputs.sample(scenario, torch.device("cpu"))
     changed = twin(eager)
     assert verify._compare(scenario, changed, eager, call, 1e-5) == (0, "the same")
     changed.text_decoder.cls.register_forward_hook(lambda module, args, logits: logits * 1.001)
@@ -61,27 +61,27 @@ def test_logits_are_compared_where_generate_goes_round_the_models_forward(statio
         verify._compare(scenario, changed, eager, call, 1e-5)
 
 
-def test_a_models_own_code_does_not_run_unless_it_is_allowed(station, tmp_path):
+def test_a_models_own_code_does_not_run_unless_it_is_allowed(context, tmp_path):
     config = {"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config", "AutoModel": "code.Model"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(KexpError, match=r"model\.trust_remote_code=true"):
-        inputs.resolve(station, [Scenario(spec(tmp_path))])
+        inputs.resolve(context, [Scenario(spec(tmp_path))])
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_folder_with_no_model_is_refused(station, tmp_path):
+def test_a_folder_with_no_model_is_refused(context, tmp_path):
     with pytest.raises(KexpError, match="folder made by save_pretrained"):
-        inputs.resolve(station, [Scenario(spec(tmp_path))])
+        inputs.resolve(context, [Scenario(spec(tmp_path))])
 
 
-def test_a_loader_that_makes_no_model_is_refused(station, tmp_path):
+def test_a_loader_that_makes_no_model_is_refused(context, tmp_path):
     with pytest.raises(KexpError, match="give a model class"):
-        inputs.resolve(station, [Scenario(spec(tmp_path, loader="AutoConfig"))])
+        inputs.resolve(context, [Scenario(spec(tmp_path, loader="AutoConfig"))])
 
 
 @pytest.mark.full
-def test_real_requests_go_through_the_models_tokenizer(station, tmp_path):
+def test_real_requests_go_through_the_models_tokenizer(context, tmp_path):
     (tmp_path / "requests.txt").write_text("Hello\nA rather longer request\n")
     scenario = Scenario(spec("sentence-transformers/all-MiniLM-L6-v2"), 2, inputs=str(tmp_path / "requests.txt"))
-    assert sorted(inputs.draw(scenario, torch.device("cpu")).kwargs["attention_mask"].sum(1).tolist()) == [3, 6]
+    assert sorted(inputs.sample(scenario, torch.device("cpu")).kwargs["attention_mask"].sum(1).tolist()) == [3, 6]

@@ -26,17 +26,17 @@ get_inputs, get_init_inputs = lambda: [torch.randn(2, 3, 16)], list
 @pytest.fixture(autouse=True)
 def given_ceilings(monkeypatch):
     ceilings = Ceilings((1 << 15, 1 << 28), (1e13, 1e12), (1e13, 1e12), {"float32": FLOPS_PER_S}, 500, "torch")
-    monkeypatch.setattr(profile, "ceilings_of", lambda station: ceilings)
+    monkeypatch.setattr(profile, "ceilings_of", lambda context: ceilings)
     monkeypatch.setattr(profile, "BUDGET_S", 0)
 
 
-def hotspots(station, scenario):
-    [resolved] = inputs.resolve(station, [scenario])
-    return {hotspot.label: hotspot for hotspot in profile.profile(station, resolved).hotspots}
+def hotspots(context, scenario):
+    [resolved] = inputs.resolve(context, [scenario])
+    return {hotspot.label: hotspot for hotspot in profile.profile(context, resolved).hotspots}
 
 
-def test_targets_are_named_as_the_author_would_and_their_shares_add_up(station):
-    found = hotspots(station, Scenario(TINY, 2, 8))
+def test_targets_are_named_as_the_author_would_and_their_shares_add_up(context):
+    found = hotspots(context, Scenario(TINY, 2, 8))
     assert sum(hotspot.share for hotspot in found.values()) == pytest.approx(1)
     assert profile.OVERHEAD in found
     up = found["linear 64 to 256"]
@@ -47,8 +47,8 @@ def test_targets_are_named_as_the_author_would_and_their_shares_add_up(station):
     assert found["attention, 2 heads of 32"].calls == 2
 
 
-def test_a_decode_is_counted_for_each_step_and_without_its_prefill(station):
-    query = hotspots(station, Scenario(TINY, 1, 8, "decode", 3))["linear 64 to 64"]
+def test_a_decode_is_counted_for_each_step_and_without_its_prefill(context):
+    query = hotspots(context, Scenario(TINY, 1, 8, "decode", 3))["linear 64 to 64"]
     assert query.calls == 8 and query.tensors[0].startswith("float32 1x1x64 ")
 
 
@@ -60,16 +60,16 @@ def test_a_decode_is_counted_for_each_step_and_without_its_prefill(station):
         ("ConvTranspose1d(3, 4, 5)", "self.layer(x)", "ConvTranspose1d: conv_transpose1d", 2 * 96 * 4 * 5),
     ],
 )
-def test_a_product_in_any_spelling_is_held_to_the_compute_ceiling(station, tmp_path, layer, step, label, flops):
+def test_a_product_in_any_spelling_is_held_to_the_compute_ceiling(context, tmp_path, layer, step, label, flops):
     (tmp_path / "model.py").write_text(ONE_LAYER.format(layer=layer, step=step))
     model = ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}})
-    found = hotspots(station, Scenario(model))[label]
+    found = hotspots(context, Scenario(model))[label]
     assert found.limit == "compute"
     assert found.ceiling_fraction * found.time_ns == pytest.approx(flops / FLOPS_PER_S * 1e9)
 
 
-def test_the_trace_is_in_chromes_format(station, tmp_path):
-    profile.write_trace(station, Scenario(TINY, 1, 8), tmp_path / "trace.json")
+def test_the_trace_is_in_chromes_format(context, tmp_path):
+    profile.write_trace(context, Scenario(TINY, 1, 8), tmp_path / "trace.json")
     assert "aten::linear" in {
         event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     }

@@ -19,7 +19,7 @@ from kexp.records import Candidate, Note, Proposed, Replicate, ShapeResult, Timi
 from kexp.search.study import Study
 
 TINY = ModelSpec("tiny", {"layers": 1, "width": 32})
-TERMS = timing.Terms(1e-5, pack=True)
+TERMS = timing.ModelSettings(1e-5, pack=True)
 GATE = SequentialGate(0.01, 1, 0.5, alpha=0.001, give_up=0.03, max_replicates=150)
 TUNED = Searched("linear", {"1x8": 0.5}, Candidate("cpp", "tuned", {}), speedup=2)
 
@@ -44,18 +44,18 @@ def candidate(name="right", wrong_when="False", counts=1):
     return Candidate("file", name, {"kernel.py": SOURCE.format(name=name, wrong_when=wrong_when, counts=counts)})
 
 
-def stored(station, made):
-    (station.sources / made.sha256).mkdir(parents=True, exist_ok=True)
+def stored(context, made):
+    (context.sources / made.sha256).mkdir(parents=True, exist_ok=True)
     for name, text in made.sources.items():
-        (station.sources / made.sha256 / name).write_text(text)
+        (context.sources / made.sha256 / name).write_text(text)
     return made
 
 
 class ScriptedBench:
     """Runs every job for real, except that it writes the variants by `make` and takes their times from `pace`."""
 
-    def __init__(self, station, make, pace):
-        self.station, self.device, self.make, self.pace = station, station.device.spec, make, pace
+    def __init__(self, context, make, pace):
+        self.context, self.device, self.make, self.pace = context, context.device.spec, make, pace
 
     def run(self, job, *arguments):
         if job is variants.generate:
@@ -64,7 +64,7 @@ class ScriptedBench:
             scenario, arms = arguments[:2]
             return Replicate(0, {name: Timing((self.pace(arm.name, scenario),), 1) for name, arm in arms.items()})
         try:
-            return job(self.station, *arguments)
+            return job(self.context, *arguments)
         except Wrong as fault:
             raise JobFailed("wrong", fault.message, "") from None
 
@@ -76,14 +76,14 @@ class ScriptedBench:
 
 
 @pytest.fixture
-def reintegrate(station):
+def reintegrate(context):
     def run(pace, make=lambda variant: candidate(variant.name), sizes=(8,), **options):
-        scenarios = tuple(inputs.resolve(station, [Scenario(TINY, 1, seq) for seq in sizes]))
+        scenarios = tuple(inputs.resolve(context, [Scenario(TINY, 1, seq) for seq in sizes]))
         plan = dataclasses.replace(ModelPlan(scenarios, [], GATE, TERMS), **options)
-        reintegration, records = Reintegration(plan, ScriptedBench(station, make, pace), Study()), []
+        reintegration, records = Reintegration(plan, ScriptedBench(context, make, pace), Study()), []
         for record in reintegration.run():
             if isinstance(record, Proposed):
-                stored(station, record.candidate)
+                stored(context, record.candidate)
             records.append(record)
         return reintegration.choice, records, [record for record in records if isinstance(record, ShapeResult)]
 
@@ -100,31 +100,31 @@ def reintegrate(station):
         "kwargs['attention_mask'].mul_(2).sum() < 0",
     ],
 )
-def test_verification_finds_a_fault_that_only_some_kind_of_call_shows(station, wrong_when):
-    scenarios = inputs.resolve(station, [Scenario(TINY, 1, 8)])
-    checks = verify(station, stored(station, candidate()), scenarios, TERMS)
+def test_verification_finds_a_fault_that_only_some_kind_of_call_shows(context, wrong_when):
+    scenarios = inputs.resolve(context, [Scenario(TINY, 1, 8)])
+    checks = verify(context, stored(context, candidate()), scenarios, TERMS)
     assert {check.tokens for check in checks} == {None, "the same"} and all(check.fast_calls for check in checks)
     with pytest.raises(Wrong):
-        verify(station, stored(station, candidate(wrong_when=wrong_when)), scenarios, TERMS)
+        verify(context, stored(context, candidate(wrong_when=wrong_when)), scenarios, TERMS)
 
 
 @pytest.mark.parametrize(
     "wrong_when", ["kwargs['attention_mask'].shape == (1, 1)", "kwargs['input_ids'].shape[1] > 512"]
 )
-def test_verification_finds_a_fault_that_only_an_extreme_size_shows(station, wrong_when):
-    scenarios = inputs.resolve(station, [Scenario(TINY, 1, 8)])
+def test_verification_finds_a_fault_that_only_an_extreme_size_shows(context, wrong_when):
+    scenarios = inputs.resolve(context, [Scenario(TINY, 1, 8)])
     with pytest.raises(Wrong, match="against float64"):
-        verify(station, stored(station, candidate(wrong_when=wrong_when)), scenarios, TERMS)
+        verify(context, stored(context, candidate(wrong_when=wrong_when)), scenarios, TERMS)
 
 
-def test_timed_outputs_are_checked(station):
-    [scenario] = inputs.resolve(station, [Scenario(TINY, 1, 8)])
-    arms = {"candidate": stored(station, candidate()), "incumbent": baseline("eager")}
-    timings = timing.replicate(station, scenario, arms, TERMS, 0, True).timings
+def test_timed_outputs_are_checked(context):
+    [scenario] = inputs.resolve(context, [Scenario(TINY, 1, 8)])
+    arms = {"candidate": stored(context, candidate()), "incumbent": baseline("eager")}
+    timings = timing.replicate(context, scenario, arms, TERMS, 0, True).timings
     assert len(timings["candidate"].samples_ns) == len(timings["incumbent"].samples_ns) > 0
-    arms["candidate"] = stored(station, candidate(wrong_when="handle.calls[''] > 1"))
+    arms["candidate"] = stored(context, candidate(wrong_when="handle.calls[''] > 1"))
     with pytest.raises(Wrong, match="relative error"):
-        timing.replicate(station, scenario, arms, TERMS, 0, True)
+        timing.replicate(context, scenario, arms, TERMS, 0, True)
 
 
 def test_the_result_is_the_models_measured_speedup_beside_the_projection(reintegrate):
@@ -219,13 +219,13 @@ def test_a_baseline_that_cannot_run_says_why(reintegrate, monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["compile", "onnxruntime"])
-def test_a_baseline_gives_eagers_outputs_and_is_timed(station, name, request):
+def test_a_baseline_gives_eagers_outputs_and_is_timed(context, name, request):
     from torch._inductor import config
 
     request.addfinalizer(partial(setattr, config, "freezing", config.freezing))
     if name == "onnxruntime":
         pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")
-    [scenario] = inputs.resolve(station, [Scenario(TINY, 1, 8)])
-    assert timing.prepare(station, scenario, baseline(name), TERMS) is None
-    arms = {"candidate": stored(station, candidate()), "eager": baseline("eager"), name: baseline(name)}
-    assert min(timing.replicate(station, scenario, arms, TERMS, 0, True).timings[name].samples_ns) > 0
+    [scenario] = inputs.resolve(context, [Scenario(TINY, 1, 8)])
+    assert timing.prepare(context, scenario, baseline(name), TERMS) is None
+    arms = {"candidate": stored(context, candidate()), "eager": baseline("eager"), name: baseline(name)}
+    assert min(timing.replicate(context, scenario, arms, TERMS, 0, True).timings[name].samples_ns) > 0

@@ -5,7 +5,7 @@ from kexp.cli.launch import read_option
 from kexp.cli.session import gate_of
 from kexp.kernels import FAMILIES
 from kexp.records import Candidate, Ceilings, DeviceSpec, Note, OpSpec, ShapeResult, Workload
-from kexp.search.search import Plan, search
+from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
 
 WORKLOAD = Workload(OpSpec("softmax"), (25, 500))  # 100 kB, which the scripted ceiling moves in 100 ns
@@ -18,7 +18,7 @@ def run(scripted_bench, monkeypatch):
     def run(candidate_ns, eager_ns):
         monkeypatch.setitem(FAMILIES, "given", (lambda request: [KERNEL], ()))
         scripted_bench.pace = lambda workload, arm: candidate_ns if arm == KERNEL else eager_ns
-        plan = Plan([WORKLOAD], DeviceSpec(), GATE, {"given": 1})
+        plan = SearchPlan([WORKLOAD], DeviceSpec(), GATE, {"given": 1})
         records = scripted_bench.store(search(plan, scripted_bench, Study()))
         [result] = [record for record in records if isinstance(record, ShapeResult)]
         return result, records

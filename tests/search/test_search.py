@@ -9,7 +9,7 @@ from kexp.kernels import BASELINES, FAMILIES
 from kexp.records import Candidate, Decided, DeviceSpec, Measured, Note, OpSpec, Proposed, Trial, Workload
 from kexp.search.bundling import write_bundle
 from kexp.search.outcome import result_fields
-from kexp.search.search import Plan, search
+from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
 
 GATE = SequentialGate(0.01, 0.15, 0.5, alpha=0.001, give_up=0.03, max_replicates=150)
@@ -25,7 +25,7 @@ def run(scripted_bench, monkeypatch):
     def run(candidates, paces, workloads=(SMALL,), study=None, **plan):
         monkeypatch.setitem(FAMILIES, "given", (lambda request: candidates, ()))
         scripted_bench.pace = lambda workload, arm: paces.get((arm.name, workload.shape), paces.get(arm.name, 100.0))
-        plan = Plan(workloads, DeviceSpec(), GATE, **{"families": {"given": 9}} | plan)
+        plan = SearchPlan(workloads, DeviceSpec(), GATE, **{"families": {"given": 9}} | plan)
         return scripted_bench.store(search(plan, scripted_bench, study or Study()))
 
     return run

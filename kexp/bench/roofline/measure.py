@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from kexp import devices
-from kexp.bench.jobs import Station
+from kexp.bench.jobs import WorkerContext
 from kexp.bench.roofline.probes import NativeProbes, TorchProbes, call_ns
 from kexp.bench.roofline.roof import roof_of
 from kexp.devices.device import Device
@@ -27,14 +27,14 @@ CONTENDED_SHARE = 0.05  # of the time, spent waiting for a core
 IDENTITY = ("device_model", "gpu_memory_bytes", "driver")  # the environment fields that set the ceilings
 
 
-def ceilings_of(station: Station, refresh: bool = False) -> Ceilings:
-    path = _cache_path(station.device)
+def ceilings_of(context: WorkerContext, refresh: bool = False) -> Ceilings:
+    path = _cache_path(context.device)
     if not refresh:
         with suppress(OSError, ValueError, TypeError, AttributeError):  # absent or damaged: measure again
             fields = json.loads(path.read_text())
             fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
             return Ceilings(**fields)
-    ceilings = measure(station.device)
+    ceilings = measure(context.device)
     if not ceilings.contended:
         with suppress(OSError):  # a read-only home costs the measurement each time, and no more
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,12 +44,12 @@ def ceilings_of(station: Station, refresh: bool = False) -> Ceilings:
     return ceilings
 
 
-def roof_now(station: Station, workload: Workload, ceilings: Ceilings) -> Roof:
+def roof_now(context: WorkerContext, workload: Workload, ceilings: Ceilings) -> Roof:
     """With the ceiling that limits the workload measured anew, since a shared host's moves twofold within minutes.
 
     Only the native probes can be trusted at one small size: PyTorch's would show the cost of their dispatch.
     """
-    device = station.device
+    device = context.device
     roof = roof_of(workload, ceilings, device.spec.cache)
     if ceilings.probes != NativeProbes.name:
         return roof

@@ -10,7 +10,7 @@ from kexp.cli.console import COLOURS, ratio, terminal
 from kexp.cli.launch import overridden
 from kexp.cli.models.gathering import find_extraction, searches
 from kexp.cli.models.schema import ReintegrateConfig, VerdictConfig
-from kexp.cli.models.serving import Served, anchored, given, inherit, model_session
+from kexp.cli.models.serving import ModelSession, anchored, given, inherit, model_session
 from kexp.cli.models.tables import progress_line, show_checks, show_result
 from kexp.cli.session import gate_of, gate_params, store_of
 from kexp.errors import KexpError
@@ -18,7 +18,7 @@ from kexp.models.accuracy.verify import ordinary_error
 from kexp.models.baselines import BASELINES
 from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
 from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE
-from kexp.models.timing import Terms
+from kexp.models.timing import ModelSettings
 from kexp.models.variants import Choice
 from kexp.records import Note, Record, ShapeResult, Trial, shape_text
 from kexp.search.outcome import result_fields
@@ -47,14 +47,14 @@ def verdict_params(config: VerdictConfig) -> dict[str, Any]:
     return gate_params(gate_of(config.gate)) | {"rewrites": config.rewrites, "pack": config.pack}
 
 
-def judge(served: Served, config: VerdictConfig, extracted: StoredRun | None, study: Study) -> dict[str, Any]:
+def judge(served: ModelSession, config: VerdictConfig, extracted: StoredRun | None, study: Study) -> dict[str, Any]:
     """Reintegrates, and finishes the run."""
-    run, terms = served.run, Terms(TOLERANCES[config.dtype], config.pack)
+    run, settings = served.run, ModelSettings(TOLERANCES[config.dtype], config.pack)
     found = list(searches(run.store, extracted)) if extracted else []
     if extracted:
         run.tag("extract", extracted.id)
     searched, gate = [each for each in found if isinstance(each, Searched)], gate_of(config.gate)
-    plan = ModelPlan(served.scenarios, searched, gate, terms, config.baselines, config.rewrites, config.seed)
+    plan = ModelPlan(served.scenarios, searched, gate, settings, config.baselines, config.rewrites, config.seed)
     reintegration = Reintegration(plan, served.bench, study)
     notes = [each for each in found if isinstance(each, Note)]
     records = _follow(served, study, itertools.chain(notes, reintegration.run()))
@@ -66,7 +66,7 @@ def judge(served: Served, config: VerdictConfig, extracted: StoredRun | None, st
         evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "rewrites", "left_out")}
         compiler.write_bundle(bundle, choice.candidate, {"run_id": run.id, "environment": run.params} | evidence)
     if choice:
-        show_checks(choice, terms.tolerance)
+        show_checks(choice, settings.tolerance)
     for scenario, result in zip(plan.scenarios, results, strict=True):
         show_result(scenario, result)
     console = terminal()
@@ -78,7 +78,7 @@ def judge(served: Served, config: VerdictConfig, extracted: StoredRun | None, st
     return finished
 
 
-def _follow(served: Served, study: Study, stream: Iterable[Record]) -> list[Record]:
+def _follow(served: ModelSession, study: Study, stream: Iterable[Record]) -> list[Record]:
     records, shown, names = [], None, {scenario.shape: scenario.name for scenario in served.scenarios}
     for record in stream:
         if served.run.manifest.tags.get("attempts_spent") != str(study.spent):  # stored before any sample can be seen
@@ -106,7 +106,7 @@ def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -
         "summary": summary,
         "checked": "the model's outputs in inference, against eager's",
         "error": ordinary_error(checks) if checks else None,
-        "tolerance": plan.terms.tolerance,
+        "tolerance": plan.settings.tolerance,
         "checks": [dataclasses.asdict(check) for check in checks],
         "kernels": _kernels(choice) if choice else [],
         "rewrites": choice.variant.rewrites if choice else [],

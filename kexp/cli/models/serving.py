@@ -39,7 +39,7 @@ INHERITED = ("model", "inputs", "workload", "new_tokens", "dtype", "device", "th
 
 
 @dataclass(frozen=True)
-class Served:
+class ModelSession:
     run: Run
     bench: Bench
     scenarios: tuple[Scenario, ...]
@@ -116,13 +116,13 @@ def model_name(config: ServingConfig) -> str:
 
 
 @contextmanager
-def model_session(command: str, config: ServingConfig, params: Mapping[str, Any]) -> Iterator[Served]:
+def model_session(command: str, config: ServingConfig, params: Mapping[str, Any]) -> Iterator[ModelSession]:
     asked, device, name = scenarios_of(config), model_device(config), model_name(config)
     own = {"model": name, "workload": config.workload, "dtype": config.dtype}
     with session(command, f"{command} {name}", config, device, own | dict(params)) as (run, bench):
         scenarios = tuple(bench.run(inputs.resolve, asked))
         run.describe({"shape": ", ".join(scenario.name for scenario in scenarios)})
-        yield Served(run, bench, scenarios)
+        yield ModelSession(run, bench, scenarios)
 
 
 def _existing(key: str, text: str) -> str:

@@ -20,7 +20,7 @@ def plain_keys(table: dict[Any, Any]) -> list[Any]:
     return list(table)
 
 
-class Arguments:
+class ArgumentChecks:
     def __init__(self, watcher: "Watcher") -> None:
         self.watcher, self.recording = watcher, watcher.recording
 
@@ -34,7 +34,7 @@ class Arguments:
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             cls = self.class_step(type(value))
             watcher.state(
-                value, (*watcher.route(type(value)), ("definitions", "_member_map_"), 0, ("item", value.name))
+                value, (*watcher.path_of(type(value)), ("definitions", "_member_map_"), 0, ("item", value.name))
             )
             return recording.check(f"{expression} is {{}}[{{}}]", *args, cls, value.name)
         step, seen = recording.add(Step("python", expression, args)), watcher.watched.get(id(value))

@@ -14,13 +14,22 @@ import torch
 from torch import nn
 
 from kexp.compiler.capture import purity, queries
-from kexp.compiler.capture.arguments import Arguments
+from kexp.compiler.capture.arguments import ArgumentChecks
 from kexp.compiler.capture.namespaces import Namespaces, is_code, is_followed
 from kexp.compiler.capture.object_state import Slots, changes, tables_of
 from kexp.compiler.capture.recording import Recording
 from kexp.compiler.ir import Step, Untraceable
 from kexp.runtime.guards.describe import is_constant
-from kexp.runtime.guards.paths import ABSENT, CONTAINERS, MODULE_MACHINERY, STEPS, Raised, Route, own_tables, route_text
+from kexp.runtime.guards.paths import (
+    ABSENT,
+    CONTAINERS,
+    MODULE_MACHINERY,
+    STEPS,
+    AttrPath,
+    Raised,
+    own_tables,
+    path_text,
+)
 from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE, has_no_parts
 
 UNKNOWN = object()
@@ -32,7 +41,7 @@ OUTSIDE_STEPS = ("type", "global", "cell", "import", "module", "class", "call")
 @dataclass
 class Watched:
     value: Any
-    source: Route | Step  # where a part of the module lies, or the step that reads a part of an argument
+    source: AttrPath | Step  # where a part of the module lies, or the step that reads a part of an argument
     before: list[tuple[Any, Any]] = field(default_factory=list)  # its tables, each with a copy
     read: dict[str, Any] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)
@@ -42,20 +51,20 @@ class Watched:
 class Watcher:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.guarded: dict[Route, None] = {}
+        self.guarded: dict[AttrPath, None] = {}
         self.watched: dict[int, Watched] = {}
         self.queries: set[int] = set()  # the ids of functions that report a setting of torch
         self.tensor_attributes: set[str] = set()  # those that Python code has set on weights and arguments
         self.ids: dict[int, Any] = {}  # the objects whose `id` the traced code took
-        self.outside_tensors: list[tuple[torch.Tensor, Route]] = []
-        self.namespaces, self.arguments = Namespaces(self), Arguments(self)
+        self.outside_tensors: list[tuple[torch.Tensor, AttrPath]] = []
+        self.namespaces, self.arguments = Namespaces(self), ArgumentChecks(self)
         self.busy = False
         self.refusal: Untraceable | None = None  # kept, since the traced code may catch it
         self.accident: str | None = None  # an exception that the traced code may have got only because it is traced
         # The attribute that followed code is about to load, with how it will use a dict. And then what it loaded.
         self.reading: tuple[str, str | None] | None = None
         self.latest: Any = UNKNOWN
-        self._routes: dict[int, tuple[Any, Route]] = {}
+        self._paths: dict[int, tuple[Any, AttrPath]] = {}
         self._patches: dict[type, dict[str, Any]] = {}
 
     @contextlib.contextmanager
@@ -86,11 +95,11 @@ class Watcher:
                     (table.extend if isinstance(table, list) else table.update)(copy)
 
     def knows(self, value: Any) -> bool:
-        return id(value) in self._routes
+        return id(value) in self._paths
 
-    def route(self, value: Any) -> Route:
+    def path_of(self, value: Any) -> AttrPath:
         """The first by which the value was reached."""
-        return self._routes[id(value)][1]
+        return self._paths[id(value)][1]
 
     def intercepts(self, value: Any) -> bool:
         return id(value) in self.watched and type(value) in self._patches
@@ -100,71 +109,71 @@ class Watcher:
         found = (self._patches.get(base, {}).get(name, vars(base).get(name, ABSENT)) for base in cls.__mro__)
         return tuple(value for value in found if value is not ABSENT)
 
-    def state(self, value: Any, route: Route) -> Any:
+    def state(self, value: Any, path: AttrPath) -> Any:
         """Guards a value that is no argument, and returns what the traced code is to get for it."""
-        if route in self.guarded and not isinstance(value, torch.Tensor):
+        if path in self.guarded and not isinstance(value, torch.Tensor):
             return value
-        self.guarded[route] = None
+        self.guarded[path] = None
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, route)
+            return self._tensor(value, path)
         if value is ABSENT or type(value) is Raised or is_constant(value):
             return value
-        if purity.is_impure(value) and route[-1] != ("type",):  # an instance's methods are judged as they are read
-            raise Untraceable(f"uses {route_text(route)}, which may have effects or answer differently each time")
+        if purity.is_impure(value) and path[-1] != ("type",):  # an instance's methods are judged as they are read
+            raise Untraceable(f"uses {path_text(path)}, which may have effects or answer differently each time")
         if self.knows(value):
-            self.guarded[*route, ("is", self.route(value))] = None
+            self.guarded[*path, ("is", self.path_of(value))] = None
             return value
         if id(value) in self.watched:
-            raise Untraceable(f"is given {route_text(route)}, which it also holds")
-        self._routes[id(value)] = value, route
+            raise Untraceable(f"is given {path_text(path)}, which it also holds")
+        self._paths[id(value)] = value, path
         if is_code(value):
-            self.namespaces.add(value, route)
+            self.namespaces.add(value, path)
         elif type(value) is MappingProxyType:
-            self.state(STEPS["proxied"](value), (*route, ("proxied",)))
+            self.state(STEPS["proxied"](value), (*path, ("proxied",)))
         elif type(value) in (set, frozenset):
             if not all(map(_is_told_by_description, value)):
-                raise Untraceable(f"reads {route_text(route)}, a set of objects")
-            self.watched[id(value)] = Watched(value, route, [(value, value.copy())] if type(value) is set else [])
+                raise Untraceable(f"reads {path_text(path)}, a set of objects")
+            self.watched[id(value)] = Watched(value, path, [(value, value.copy())] if type(value) is set else [])
         else:
-            self._parts(value, route)
+            self._parts(value, path)
         return value
 
     def distinct(self, one: Any, other: Any) -> None:
-        """Where two routes lead to one object, that is guarded already."""
+        """Where two paths lead to one object, that is guarded already."""
         if one is not other:
-            self.guarded[*self.route(one), ("is", self.route(other))] = None
+            self.guarded[*self.path_of(one), ("is", self.path_of(other))] = None
 
     def distinct_from_alike(self, one: Any) -> None:
         """For a comparison with a value that is not known."""
-        for other, _ in list(self._routes.values()):
+        for other, _ in list(self._paths.values()):
             if type(other) is type(one) and not is_code(one):
                 self.distinct(one, other)
 
-    def answer(self, value: Any, route: Route, again: Any = ABSENT) -> None:
+    def answer(self, value: Any, path: AttrPath, again: Any = ABSENT) -> None:
         """Guards a query's answer. If that was not the same object `again`, its description must say all."""
         if again is ABSENT or again is value:
-            self.guarded.pop(route, None)
-            self.state(value, route)
+            self.guarded.pop(path, None)
+            self.state(value, path)
         elif not has_no_parts(value):
-            raise Untraceable(f"calls {route_text(route)}, whose answer cannot be guarded")
+            raise Untraceable(f"calls {path_text(path)}, whose answer cannot be guarded")
 
-    def spy(self, value: Any, route: Route, lookup: str | None) -> Any:
+    def spy(self, value: Any, path: AttrPath, lookup: str | None) -> Any:
         """What the traced code is to get in place of a query or of a large dict. None for any other value."""
         if lookup and isinstance(value, dict):
-            return queries.lookup(self, value, route, lookup)
+            return queries.lookup(self, value, path, lookup)
         if callable(value) and is_code(value):
-            self.state(value, route)
-            return queries.query(self, value, route) if queries.is_query(self, value) else None
+            self.state(value, path)
+            return queries.query(self, value, path) if queries.is_query(self, value) else None
         return None
 
     def unspied(self, value: Any) -> None:
         """For a value that the traced code gets as it is."""
         if id(value) in self.queries:
-            self.guarded[*self.route(value), ("call", (), ())] = None
+            self.guarded[*self.path_of(value), ("call", (), ())] = None
         elif queries.is_query(self, value):
             raise Untraceable(f"uses the cached function {value.__name__}, in a way that cannot be guarded")
 
-    def watch(self, value: Any, source: Route | Step) -> list[tuple[Any, Any]]:
+    def watch(self, value: Any, source: AttrPath | Step) -> list[tuple[Any, Any]]:
         """Returns a container's items. Reads of those cannot be seen, so all of them count as read."""
         cls, watched, tables = type(value), Watched(value, source), tables_of(value)
         if tables is None or (type(source) is Step and _unpatched_attributes(value) is not None):
@@ -179,32 +188,32 @@ class Watcher:
             raise Untraceable(f"uses a {cls.__name__} of more than {MAX_ITEMS} items")
         return list(value.items() if isinstance(value, dict) else enumerate(value))
 
-    def _tensor(self, tensor: torch.Tensor, route: Route) -> torch.Tensor:
+    def _tensor(self, tensor: torch.Tensor, path: AttrPath) -> torch.Tensor:
         self.tensor_attributes.update(vars(tensor))
-        if any(isinstance(key, tuple) and key[0] in OUTSIDE_STEPS for key in route):
-            self.outside_tensors.append((tensor, route))
+        if any(isinstance(key, tuple) and key[0] in OUTSIDE_STEPS for key in path):
+            self.outside_tensors.append((tensor, path))
             return tensor
-        return self.recording.weight(tensor, route)
+        return self.recording.weight(tensor, path)
 
-    def _parts(self, value: Any, route: Route) -> None:
-        items = self.watch(value, route)
+    def _parts(self, value: Any, path: AttrPath) -> None:
+        items = self.watch(value, path)
         if not type(value).__flags__ & IMMUTABLE_TYPE:
-            self.state(type(value), (*route, ("type",)))
+            self.state(type(value), (*path, ("type",)))
         for place, (key, item) in enumerate(items):
             if not _is_told_by_description(key):
-                raise Untraceable(f"reads {route_text(route)}, whose keys are objects")
-            self.held(item, (*route, key if type(key) in (int, str) else ("value", place)))
+                raise Untraceable(f"reads {path_text(path)}, whose keys are objects")
+            self.held(item, (*path, key if type(key) in (int, str) else ("value", place)))
         if type(value) is SimpleNamespace:
-            self.guarded[*route, ("names",)] = None
+            self.guarded[*path, ("names",)] = None
         for name, item in (_unpatched_attributes(value) or {}).items():
-            self.held(item, (*route, name))
+            self.held(item, (*path, name))
 
-    def held(self, value: Any, route: Route) -> None:
+    def held(self, value: Any, path: AttrPath) -> None:
         """For a value that the traced code takes from its place unseen."""
-        if self.state(value, route) is not value:  # a tensor that it holds elsewhere too
+        if self.state(value, path) is not value:  # a tensor that it holds elsewhere too
             if (step := self.recording.step(value)).kind != "weight":
-                raise Untraceable(f"is given {route_text(route)}, which it also holds")
-            self.guarded[*route, ("is", step.detail)] = None
+                raise Untraceable(f"is given {path_text(path)}, which it also holds")
+            self.guarded[*path, ("is", step.detail)] = None
         self.unspied(value)
 
     def _patch(self, cls: Any) -> None:
@@ -279,10 +288,10 @@ class Watcher:
         if isinstance(source, Step):
             value = self.arguments.attribute(source, name, value)
         else:
-            route = (*source, ("attribute", name) if isinstance(owner, CONTAINERS) else name)
-            if (spy := self.spy(value, route, use and use[1])) is not None:
+            path = (*source, ("attribute", name) if isinstance(owner, CONTAINERS) else name)
+            if (spy := self.spy(value, path, use and use[1])) is not None:
                 return spy
-            value = self.state(value, route)
+            value = self.state(value, path)
         watched.read[name] = value
         return value
 
@@ -337,8 +346,8 @@ def _unpatched_attributes(value: Any) -> dict[str, Any] | None:
     return {name: slots.get(name, ABSENT) for name in slots.fields} or None
 
 
-def _named(cls: type, source: Route | Step) -> str:
-    return f"a {cls.__name__}" if isinstance(source, Step) else f"{route_text(source)}, a {cls.__name__}"
+def _named(cls: type, source: AttrPath | Step) -> str:
+    return f"a {cls.__name__}" if isinstance(source, Step) else f"{path_text(source)}, a {cls.__name__}"
 
 
 def _is_told_by_description(value: Any) -> bool:

@@ -21,7 +21,7 @@ from kexp.compiler.ir import Untraceable
 from kexp.compiler.shapes import Size
 from kexp.runtime.guards.code import generated_by, is_library
 from kexp.runtime.guards.describe import PLAIN_TENSORS
-from kexp.runtime.guards.paths import ABSENT, STEPS, Raised, Route, Values, own_tables, route_text
+from kexp.runtime.guards.paths import ABSENT, STEPS, AttrPath, Raised, Values, own_tables, path_text
 
 INTERCEPTED = object()  # the watcher has the value once the instruction has run
 NO_TENSOR = object()
@@ -129,16 +129,16 @@ class _Frame:
         for function in self._closing_over(frame, name):
             held = Values(function)[(("cell", name),)]
             if type(held) is not Raised:
-                self.watcher.state(held, (*self.watcher.route(function), ("cell", name)))
+                self.watcher.state(held, (*self.watcher.path_of(function), ("cell", name)))
                 self.watcher.unspied(held)
         return value
 
     def load_global(self, frame: FrameType, instruction: Instruction) -> Any:
         name, self.below = instruction.argument, self.top
         value = STEPS["global"](self.scope[0], name)
-        route = (*self.watcher.route(self.scope[0]), ("global", name))
-        if not self._spy_on(value, route, frame.f_globals, instruction):
-            self.watcher.state(value, route)
+        path = (*self.watcher.path_of(self.scope[0]), ("global", name))
+        if not self._spy_on(value, path, frame.f_globals, instruction):
+            self.watcher.state(value, path)
         if spy := self._builtin_spy(value, instruction):
             self._replace(frame.f_globals, name, spy)
         return value
@@ -150,8 +150,8 @@ class _Frame:
         if owner is UNKNOWN or self.watcher.intercepts(owner):
             self.watcher.reading, self.watcher.latest = (name, instruction.lookup), UNKNOWN
         if isinstance(owner, type(sys)) and self.watcher.knows(owner) and name in vars(owner):
-            route = (*self.watcher.route(owner), name)
-            if self._spy_on(vars(owner)[name], route, vars(owner), instruction):
+            path = (*self.watcher.path_of(owner), name)
+            if self._spy_on(vars(owner)[name], path, vars(owner), instruction):
                 return UNKNOWN
         return self._attribute(owner, name)
 
@@ -179,7 +179,7 @@ class _Frame:
     def import_name(self, frame: FrameType, instruction: Instruction) -> Any:
         step = ("import", *instruction.argument)
         self.imported = module = Values(self.scope[0])[(step,)]
-        self.watcher.state(module, (*self.watcher.route(self.scope[0]), step))
+        self.watcher.state(module, (*self.watcher.path_of(self.scope[0]), step))
         self.below = UNKNOWN
         return module
 
@@ -241,7 +241,7 @@ class _Frame:
         elif isinstance(owner, torch.Tensor):
             raise Untraceable("sets an attribute of a tensor")
         elif is_code(owner) and self.watcher.knows(owner):
-            raise Untraceable(f"changes {route_text((*self.watcher.route(owner), name))}")
+            raise Untraceable(f"changes {path_text((*self.watcher.path_of(owner), name))}")
 
     def _bypass(self, frame: FrameType) -> None:
         """`object.__getattribute__` reads unseen. In a `__getattribute__`, the watcher sees what comes of it."""
@@ -251,8 +251,8 @@ class _Frame:
             if isinstance(name, str) and name.isidentifier():
                 self.namespaces.any_attribute(name)
 
-    def _spy_on(self, value: Any, route: Route, table: dict[str, Any], instruction: Instruction) -> bool:
-        if spy := self.watcher.spy(value, route, instruction.lookup):
+    def _spy_on(self, value: Any, path: AttrPath, table: dict[str, Any], instruction: Instruction) -> bool:
+        if spy := self.watcher.spy(value, path, instruction.lookup):
             self._replace(table, instruction.argument, spy)
         return spy is not None
 

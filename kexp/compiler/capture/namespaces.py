@@ -1,7 +1,7 @@
 """Guards the code that a trace runs, and what it reads from functions, classes and Python modules.
 
 Their attributes cannot be intercepted as an instance's can, so `bytecode` reports each read. Every function that runs
-must have been reached by a route, or else a later call might run another in its place unnoticed.
+must have been reached by a path, or else a later call might run another in its place unnoticed.
 """
 
 import contextvars
@@ -23,7 +23,7 @@ from kexp.compiler.capture import purity
 from kexp.compiler.ir import Untraceable
 from kexp.runtime.guards.code import is_library, module_name
 from kexp.runtime.guards.describe import is_builtin
-from kexp.runtime.guards.paths import ABSENT, Route, cell, own_tables, route_text
+from kexp.runtime.guards.paths import ABSENT, AttrPath, cell, own_tables, path_text
 from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Namespaces:
         self._ran: set[int] = set()
         self._stores: list[tuple[Any, str, Any]] = []
 
-    def add(self, value: Any, route: Route) -> None:
+    def add(self, value: Any, path: AttrPath) -> None:
         """Called once for each value that `is_code`."""
         watcher, cls = self.watcher, type(value)
         if purity.is_query(value):
@@ -78,31 +78,31 @@ class Namespaces:
         if value is torch.set_grad_enabled:  # outside a `with`, its effect outlasts the call
             watcher.guarded[("module", "torch"), "is_grad_enabled", ("call", (), ())] = None
         for name in WRAPPERS.get(cls, ()):
-            watcher.state(getattr(value, name), (*route, name))
+            watcher.state(getattr(value, name), (*path, name))
         if cls is FunctionType:
-            self._add_function(value, route)
+            self._add_function(value, path)
         elif is_builtin(value):
             owner = getattr(value, "__self__", None)
             if not (owner is None or isinstance(owner, ModuleType) or module_name(value).startswith("torch")):
-                watcher.state(owner, (*route, "__self__"))
+                watcher.state(owner, (*path, "__self__"))
         elif isinstance(value, type | ModuleType | enum.Enum | threading.local | contextvars.ContextVar):
             if not (isinstance(value, type) and value.__flags__ & IMMUTABLE_TYPE):
                 self._owners.append(value)
             if isinstance(value, type | enum.Enum) and not is_library(cls.__module__):
-                watcher.state(cls, (*route, ("type",)))
+                watcher.state(cls, (*path, ("type",)))
 
-    def _add_function(self, function: FunctionType, route: Route) -> None:
+    def _add_function(self, function: FunctionType, path: AttrPath) -> None:
         self._owners += [function] if vars(function) else []
         if is_followed(function):
             self._functions[function.__code__].append(function)
             return
         module = module_name(function)
         if module in ("dataclasses", "collections"):
-            self._defaults(function, route)
+            self._defaults(function, path)
         for name in function.__code__.co_freevars:  # such as the function that `torch.no_grad()` decorates
             held = _contents(cell(function, name))
             if type(held) in (FunctionType, MethodType, functools.partial) and not is_library(module_name(held)):
-                self.watcher.state(held, (*route, ("cell", name)))
+                self.watcher.state(held, (*path, ("cell", name)))
         if module.startswith("torch.nn.") and module != "torch.nn.modules.module":
             for name in function.__code__.co_names:  # as `LayerNorm` calls `F.layer_norm`, and that `torch.layer_norm`
                 self.torch_function(name)
@@ -117,17 +117,17 @@ class Namespaces:
 
     def attribute(self, owner: Any, name: str) -> Any:
         """Guards a read from a value that `add` was given. Returns what was read, or ABSENT where code computes it."""
-        route = self.watcher.route(owner)
+        path = self.watcher.path_of(owner)
         if name in UNGUARDED:
             return ABSENT
         if name == "__dict__":
-            raise Untraceable(f"reads all of {route_text(route)} at once")
+            raise Untraceable(f"reads all of {path_text(path)} at once")
         if isinstance(owner, type):
             found = self.definitions(owner, name)
             return found[0] if found and type(found[0]) not in WRAPPERS else ABSENT
         if isinstance(owner, contextvars.ContextVar):
             if name == "get":
-                self.watcher.answer(self.context.run(_value_of, owner), (*route, "get", ("call", (), ())))
+                self.watcher.answer(self.context.run(_value_of, owner), (*path, "get", ("call", (), ())))
             return ABSENT
         if isinstance(owner, FunctionType) and name == "__code__":
             self.runs(owner)
@@ -141,7 +141,7 @@ class Namespaces:
         is_torch = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch"
         if is_torch and callable(value) and not isinstance(value, type) and not is_library(module_name(value)):
             raise Untraceable(f"calls {owner.__name__}.{name}, which has been patched")
-        self.watcher.state(value, (*route, name))
+        self.watcher.state(value, (*path, name))
         return value
 
     def any_attribute(self, name: str) -> None:
@@ -163,12 +163,12 @@ class Namespaces:
         """Guards what each of the class's bases has under the name, since `super()` may reach any of them."""
         if cls.__flags__ & IMMUTABLE_TYPE or name in UNGUARDED | {"__dict__"} or not self.watcher.knows(cls):
             return ()
-        route = (*self.watcher.route(cls), ("definitions", name))
+        path = (*self.watcher.path_of(cls), ("definitions", name))
         found = self.watcher.defined(cls, name)
-        if route not in self.watcher.guarded:
-            self.watcher.guarded[route] = None
+        if path not in self.watcher.guarded:
+            self.watcher.guarded[path] = None
             for place, value in enumerate(found):
-                self.watcher.state(value, (*route, place))
+                self.watcher.state(value, (*path, place))
         return found
 
     def any_store(self, name: str) -> None:
@@ -181,7 +181,7 @@ class Namespaces:
         changed = None
         for owner, name, before in reversed(self._stores):
             if _table(owner).get(name, ABSENT) is not before:
-                changed = route_text((*self.watcher.route(owner), name))
+                changed = path_text((*self.watcher.path_of(owner), name))
                 delattr(owner, name) if before is ABSENT else setattr(owner, name, before)
         return changed
 
@@ -205,16 +205,16 @@ class Namespaces:
     def runs(self, function: FunctionType) -> None:
         if id(function) not in self._ran and is_followed(function):
             self._ran.add(id(function))
-            route = self.watcher.route(function)
-            self.watcher.guarded |= dict.fromkeys([(*route, ("bytecode",)), (*route, ("source",))])
-            self._defaults(function, route)
+            path = self.watcher.path_of(function)
+            self.watcher.guarded |= dict.fromkeys([(*path, ("bytecode",)), (*path, ("source",))])
+            self._defaults(function, path)
             for code in _inner_code(function.__code__):
                 self._outer[code].append(function)
 
-    def _defaults(self, function: FunctionType, route: Route) -> None:
+    def _defaults(self, function: FunctionType, path: AttrPath) -> None:
         for name in ("__defaults__", "__kwdefaults__"):
             if (values := getattr(function, name)) is not None:
-                self.watcher.state(values, (*route, name))
+                self.watcher.state(values, (*path, name))
 
     def _running(self, frame: FrameType) -> list[FunctionType]:
         """One decorator's wrappers share their code, and differ in their closures."""

@@ -11,7 +11,7 @@ from kexp.compiler.capture.attributes import Watched, Watcher
 from kexp.compiler.capture.object_state import changes
 from kexp.compiler.ir import Step, Untraceable
 from kexp.runtime.guards.code import LITERALS
-from kexp.runtime.guards.paths import CONTAINERS, own_tables, route_text
+from kexp.runtime.guards.paths import CONTAINERS, own_tables, path_text
 
 NATIVE_MODULES = ("builtins", "collections", "_thread")  # whose classes keep state outside of `vars`
 
@@ -38,7 +38,7 @@ class _Builder:
             if isinstance(source, Step):
                 return source
             if any(isinstance(key, tuple) and key[0] in ("class", "call") for key in source):
-                raise Untraceable(f"returns {route_text(source)}")
+                raise Untraceable(f"returns {path_text(source)}")
             return self.recording.add(Step("bound", detail=("value", source)))
         if isinstance(value, enum.Enum):
             if value.name not in type(value).__members__:
@@ -56,7 +56,7 @@ class _Builder:
             keys, is_items = changes(table, copy), table is watched.value
             if not isinstance(source, Step):
                 if keys:
-                    raise Untraceable(f"changes {route_text((*source, keys[0]))}")
+                    raise Untraceable(f"changes {path_text((*source, keys[0]))}")
             elif isinstance(table, list):
                 found += [Step("write", "{}[:] = {}", (source, self._parts(table)))] if keys else []
             elif list(table)[: len(copy)] != list(copy):

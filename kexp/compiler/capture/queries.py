@@ -12,7 +12,7 @@ from kexp.compiler.capture.namespaces import CACHED_FUNCTION
 from kexp.compiler.ir import Step, Untraceable
 from kexp.compiler.shapes import Size
 from kexp.runtime.guards.code import LITERALS, is_library, module_name
-from kexp.runtime.guards.paths import ABSENT, Route, route_text
+from kexp.runtime.guards.paths import ABSENT, AttrPath, path_text
 
 if TYPE_CHECKING:
     from kexp.compiler.capture.attributes import Watcher
@@ -25,21 +25,21 @@ def is_query(watcher: "Watcher", value: Any) -> bool:
     return _is_cached(value) or id(value.__func__ if type(value) is MethodType else value) in watcher.queries
 
 
-def query(watcher: "Watcher", function: Callable[..., Any], route: Route) -> Callable[..., Any]:
+def query(watcher: "Watcher", function: Callable[..., Any], path: AttrPath) -> Callable[..., Any]:
     """Each call of the result becomes a guard, which makes the same call and expects the same answer."""
 
     def ask(*args: Any, **kwargs: Any) -> Any:
         with watcher.unseen():
             args, kwargs = _fixed(args), {name: _fixed(value) for name, value in kwargs.items()}
-            stored = functools.partial(_stored, watcher, route)
+            stored = functools.partial(_stored, watcher, path)
             step = ("call", tuple(map(stored, args)), tuple((name, stored(value)) for name, value in kwargs.items()))
             result = function(*args, **kwargs)
             if _is_cached(function) and _can_call_again(watcher, [*args, *kwargs.values()], result):
-                bound = watcher.recording.add(Step("bound", detail=("value", route)))
+                bound = watcher.recording.add(Step("bound", detail=("value", path)))
                 watcher.recording.check("exactly({}(*{}, **{}), {})", bound, args, kwargs, result)
             else:
-                watcher.guarded[*route, step] = None
-                watcher.answer(result, (*route, step), again=function(*args, **kwargs))
+                watcher.guarded[*path, step] = None
+                watcher.answer(result, (*path, step), again=function(*args, **kwargs))
             return result
 
     return ask
@@ -58,17 +58,17 @@ def _can_call_again(watcher: "Watcher", arguments: list[Any], result: Any) -> bo
     return all(type(value) in LITERALS for value in (*arguments, result)) and (on_cpu or result is None)
 
 
-def logger_method(watcher: "Watcher", logger: Any, route: Route, name: str) -> Callable[..., Any] | None:
+def logger_method(watcher: "Watcher", logger: Any, path: AttrPath, name: str) -> Callable[..., Any] | None:
     """A message at a level that is switched off is no effect, as long as that level stays off."""
     if not isinstance(logger, logging.Logger) or (name not in LOG_LEVELS and name != "isEnabledFor"):
         return None
-    is_enabled = query(watcher, logger.isEnabledFor, (*route, ("attribute", "isEnabledFor")))
-    watcher.guarded[*route, ("own", name)] = None
+    is_enabled = query(watcher, logger.isEnabledFor, (*path, ("attribute", "isEnabledFor")))
+    watcher.guarded[*path, ("own", name)] = None
 
     def log(*_: Any, **__: Any) -> None:
         if is_enabled(LOG_LEVELS[name]):
             with watcher.unseen():
-                raise Untraceable(f"logs through {route_text(route)}")
+                raise Untraceable(f"logs through {path_text(path)}")
 
     return is_enabled if name == "isEnabledFor" else log
 
@@ -97,22 +97,22 @@ class _OwnLookup:
         self.get = get
 
 
-def lookup(watcher: "Watcher", table: Any, route: Route, method: str) -> Any:
+def lookup(watcher: "Watcher", table: Any, path: AttrPath, method: str) -> Any:
     """A stand-in for a dict on which `method` is about to be called. None where all of the dict must be guarded."""
     if type(table) is dict:
 
         def read(key: Any) -> None:
             with watcher.unseen():
                 try:
-                    stored = _stored(watcher, route, key := _fixed(key))
+                    stored = _stored(watcher, path, key := _fixed(key))
                 except Untraceable:
-                    watcher.state(table, route)
+                    watcher.state(table, path)
                 else:
-                    watcher.held(table.get(key, ABSENT), (*route, ("item", stored)))
+                    watcher.held(table.get(key, ABSENT), (*path, ("item", stored)))
 
         return Lookup(table, read)
     if isinstance(table, dict) and method == "get" and not is_library(module_name(type(table).get)):
-        return _OwnLookup(query(watcher, table.get, (*route, ("attribute", "get"))))
+        return _OwnLookup(query(watcher, table.get, (*path, ("attribute", "get"))))
     return None
 
 
@@ -122,16 +122,16 @@ def _fixed(value: Any) -> Any:
     return int(value) if type(value) is Size else value
 
 
-def _stored(watcher: "Watcher", route: Route, value: Any) -> Any:
+def _stored(watcher: "Watcher", path: AttrPath, value: Any) -> Any:
     """An argument as `Values` reads it back."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is tuple:
-        return "tuple", tuple(_stored(watcher, route, item) for item in value)
+        return "tuple", tuple(_stored(watcher, path, item) for item in value)
     if type(value) is torch.device:
         return "device", str(value)
     if type(value) is torch.dtype:
         return "dtype", str(value).removeprefix("torch.")
     if watcher.knows(value) and not isinstance(value, torch.Tensor):
-        return "route", watcher.route(value)
-    raise Untraceable(f"hands a {type(value).__name__} to {route_text(route)}, whose answer cannot be guarded")
+        return "route", watcher.path_of(value)
+    raise Untraceable(f"hands a {type(value).__name__} to {path_text(path)}, whose answer cannot be guarded")

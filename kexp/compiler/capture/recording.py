@@ -12,7 +12,7 @@ from kexp.compiler.ir import Step, Untraceable
 from kexp.compiler.shapes import Size, Sizes
 from kexp.runtime.flat import is_plain
 from kexp.runtime.guards.code import LITERALS
-from kexp.runtime.guards.paths import Route
+from kexp.runtime.guards.paths import AttrPath
 
 GIVEN = ("python", "weight")  # the kinds of step whose tensors are the caller's
 OF_OBJECT = "of the object"  # marks the checks that read more of a tensor than its sizes and values
@@ -51,7 +51,7 @@ class Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.sizes = Sizes(self.steps)
-        self.site: Route = ()
+        self.site: AttrPath = ()
         self.devices: dict[torch.device, None] = {}
         self.aliases = Aliases()
         self.originals: dict[Step, Original] = {}
@@ -126,11 +126,11 @@ class Recording:
     def _edits(self, tensor: torch.Tensor) -> tuple[int, int]:
         return self.aliases.memory(tensor).edits, version(tensor)
 
-    def weight(self, tensor: torch.Tensor, route: Route) -> torch.Tensor:
-        """A tied weight gets a tensor of its own for each route, so that the forward still holds once it is untied."""
+    def weight(self, tensor: torch.Tensor, path: AttrPath) -> torch.Tensor:
+        """A tied weight gets a tensor of its own for each path, so that the forward still holds once it is untied."""
         if self.knows(tensor):
             tensor = torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad and not tensor.is_inference())
-        self._give(tensor, self.add(Step("weight", shape=tuple(tensor.shape), detail=route)))
+        self._give(tensor, self.add(Step("weight", shape=tuple(tensor.shape), detail=path)))
         return tensor
 
     def argument(self, tensor: torch.Tensor, step: Step) -> None:

@@ -16,7 +16,7 @@ from kexp.errors import KexpError
 from kexp.runtime.dispatch import by_name
 from kexp.runtime.guards.code import LITERALS
 from kexp.runtime.guards.describe import runs_own_forward
-from kexp.runtime.guards.paths import Route
+from kexp.runtime.guards.paths import AttrPath
 from kexp.runtime.model import structure
 from kexp.runtime.override import stand_in
 
@@ -52,7 +52,7 @@ class Regions:
     structure: dict[str, str]
 
 
-def route_of(path: str) -> Route:
+def attr_path_of(path: str) -> AttrPath:
     return tuple(path.split(".")) if path else ()
 
 
@@ -109,7 +109,7 @@ class _Finder:
             if recording is None:
                 self._surrounded = self._visit(path, module, names, args, kwargs) or surrounded
             else:
-                site, recording.site = recording.site, route_of(path)
+                site, recording.site = recording.site, attr_path_of(path)
             try:
                 return type(module).forward(module, *args, **kwargs)
             finally:
@@ -157,7 +157,7 @@ class _Finder:
 
     def _trace(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Trace:
         recording = self._recording = Recording()
-        recording.site = route_of(path)
+        recording.site = attr_path_of(path)
         try:
             return contextvars.copy_context().run(trace, module, args, kwargs, recording, type(self.model).__module__)
         finally:

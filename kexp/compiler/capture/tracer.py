@@ -66,7 +66,7 @@ def finish(tracer: "Tracer", result: Any) -> tuple[Graph, dict[sympy.Symbol, Any
     checks = [step for step in graph.steps if step.kind == "check" and step.detail is not OF_SIZES]
     read = [(step.function, *map(_constant, leaves(step.args))) for step in checks]
     given = [(step.dtype, len(step.shape), step.detail) for step in graph.steps if step.example is not None]
-    return graph, known, (tracer.course, read, given, len(sizes.hints))
+    return graph, known, (tracer.control_path, read, given, len(sizes.hints))
 
 
 def _checks_first(steps: list[Step]) -> list[Step]:
@@ -89,7 +89,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording, self.sizes = recording, recording.sizes
-        self.course: list[str] = []
+        self.control_path: list[str] = []
         self.refusal: Untraceable | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -167,7 +167,7 @@ class Tracer(TorchFunctionMode):
         if torch.is_grad_enabled() or kwargs.get("requires_grad"):
             raise Untraceable("computes gradients")
         function_name(func)  # refuses what the forward could not name
-        self.course.append(name)
+        self.control_path.append(name)
 
     def _guarded(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         """A property that the forward reads again."""

@@ -26,7 +26,7 @@ from kexp.compiler.shapes import OF_SIZES
 from kexp.runtime.dispatch import by_name
 from kexp.runtime.guards.code import LITERALS
 from kexp.runtime.guards.describe import describe, obstacle
-from kexp.runtime.guards.paths import Route, Values, route_text
+from kexp.runtime.guards.paths import AttrPath, Values, path_text
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Trace:
     known: dict[sympy.Symbol, Any]  # what declared symbols must equal
     arguments: tuple[str, ...]
     positional: int | None  # how many of them were passed by position, where the traced code could tell
-    guards: dict[Route, str]
-    course: tuple[Any, ...]  # the same for two calls that took the same way through the code
+    guards: dict[AttrPath, str]
+    control_path: tuple[Any, ...]  # the same for two calls that took the same way through the code
     devices: tuple[torch.device, ...]
     home: str  # the Python module that defines the model's class
 
     def serves(self, other: "Trace") -> bool:
         """Whether the call that `other` traced passes this trace's checks."""
-        if self.course != other.course:
+        if self.control_path != other.control_path:
             return False
         hint, checks = other.graph.hint, [step for step in self.graph.steps if step.detail is OF_SIZES]
         return hint(self.known) == hint(self.known.values()) and all(
@@ -81,14 +81,14 @@ def trace(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], rec
                 _guard_outside_tensors(watcher)
                 outside = _guard_outside_modules(watcher, module)
         values = Values(module)
-        guards = {route: describe(values[route]) for route in watcher.guarded}
+        guards = {path: describe(values[path]) for path in watcher.guarded}
     _refuse_obstacle(module, outside)
     if any(str(number) in repr(guards) for number in watcher.ids):
         raise Untraceable("looks an object up by its id")
-    graph, known, course = finish(tracer, result)
+    graph, known, control_path = finish(tracer, result)
     positional = len(args) if is_decorated(module) else None
-    course = (sorted(arguments), positional, *course)
-    return Trace(graph, known, tuple(arguments), positional, guards, course, tuple(recording.devices), home)
+    control_path = (sorted(arguments), positional, *control_path)
+    return Trace(graph, known, tuple(arguments), positional, guards, control_path, tuple(recording.devices), home)
 
 
 def _watch_call(watcher: Watcher, module: nn.Module, arguments: dict[str, Any]) -> None:
@@ -143,14 +143,14 @@ def _guard_outside_modules(watcher: Watcher, module: nn.Module) -> list[nn.Modul
     inside = set(module.modules())
     outside = [one.value for one in watcher.watched.values() if isinstance(one.value, nn.Module)]
     outside = [one for one in outside if one not in inside]
-    watcher.guarded |= {(*watcher.route(one), "training"): None for one in outside}
+    watcher.guarded |= {(*watcher.path_of(one), "training"): None for one in outside}
     return outside
 
 
 def _guard_outside_tensors(watcher: Watcher) -> None:
     """A global tensor is refused when it is used, unless it is a weight too, whose step it then stands for."""
-    for tensor, route in watcher.outside_tensors:
+    for tensor, path in watcher.outside_tensors:
         if watcher.recording.knows(tensor):
             if (step := watcher.recording.step(tensor)).kind != "weight":
-                raise Untraceable(f"is given {route_text(route)}, which it also holds")
-            watcher.guarded[*route, ("is", step.detail)] = None
+                raise Untraceable(f"is given {path_text(path)}, which it also holds")
+            watcher.guarded[*path, ("is", step.detail)] = None

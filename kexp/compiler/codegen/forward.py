@@ -14,7 +14,7 @@ from kexp.compiler.layouts import Dims, Layout, dense_strides, is_dense, viewed
 from kexp.compiler.passes.formulas import epilogue, row_plan
 from kexp.compiler.printer import call_text, dim_text, value_text
 from kexp.compiler.shapes import equal, plain, same_shape
-from kexp.runtime.guards.paths import Route, route_text
+from kexp.runtime.guards.paths import AttrPath, path_text
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ def write_forward(
     return Forward(*writer.listing.finish(reuse_buffers), dict(writer.calls))
 
 
-def _route_name(route: Route) -> str:
-    if any(isinstance(key, tuple) for key in route):
-        return route_text(route)
-    return "_".join(map(str, ("self", *route, *([] if route else ["module"]))))
+def _path_name(path: AttrPath) -> str:
+    if any(isinstance(key, tuple) for key in path):
+        return path_text(path)
+    return "_".join(map(str, ("self", *path, *([] if path else ["module"]))))
 
 
 class _Writer:
@@ -96,10 +96,10 @@ class _Writer:
     def _as_made(self, step: Step) -> str:
         """A view is made only now, when torch turns out to need it."""
         if step.kind == "weight":
-            return self.listing.bind(_route_name(step.detail), "value", step.detail)
+            return self.listing.bind(_path_name(step.detail), "value", step.detail)
         if step.kind == "bound":
             kind, spec = step.detail
-            words = _route_name(spec) if kind == "value" else spec[1] if kind == "class" else f"bound_{kind}"
+            words = _path_name(spec) if kind == "value" else spec[1] if kind == "class" else f"bound_{kind}"
             return self.listing.bind(words, kind, spec)
         if step not in self._names:
             layout = self._view_layout(step)
@@ -118,7 +118,7 @@ class _Writer:
     def layout(self, step: Step) -> Layout:
         if step not in self._layouts:
             if step.kind == "weight":
-                base = self.listing.bind(_route_name(step.detail), "address", step.detail, "_at").removesuffix("_at")
+                base = self.listing.bind(_path_name(step.detail), "address", step.detail, "_at").removesuffix("_at")
                 self._layouts[step] = Layout(base, dense_strides(step.shape))
             else:
                 self._layouts[step] = self._view_layout(step) or self._copied(self._as_made(step), step.shape)
@@ -194,8 +194,8 @@ class _Writer:
         if product.formula and (folded := epilogue(product.formula)):
             operands = self._operands(step.args[1:], product.formula.operands, step.shape, first=1)
             fields = [operands[field.value.removesuffix(".data_ptr()")] for field in folded.fields]
-        owners = [route[:-1] or route for route in product.weights]
-        words = "_".join([_route_name(owners[0]), *(str(route[-1]) for route in owners[1:3])])
+        owners = [path[:-1] or path for path in product.weights]
+        words = "_".join([_path_name(owners[0]), *(str(path[-1]) for path in owners[1:3])])
         arguments = (self._dense(x), math.prod(x.shape[:-1]), "threads", self._allocate(step), *fields)
         self._call(product.labels, self.listing.bind(words, "product", spec), *arguments)
 

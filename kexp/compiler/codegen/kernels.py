@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kexp.compiler.passes.formulas import Formula, epilogue
-from kexp.compiler.passes.fusion import Product
+from kexp.compiler.passes.fusion import Gemm
 from kexp.kernels.cpp import attention
 from kexp.kernels.cpp.gemm import tuning
 from kexp.kernels.cpp.gemm.epilogue import PLAIN
@@ -53,7 +53,7 @@ class Kernels:
         """Whether kexp's C++ is to serve."""
         return label not in self.chosen or getattr(self.chosen[label], "family", None) == "cpp"
 
-    def product(self, product: Product, dtype: torch.dtype, n: int) -> Spec:
+    def product(self, product: Gemm, dtype: torch.dtype, n: int) -> Spec:
         tuned = self._tuned(tuning.tunings((USUAL_ROWS, n, product.depth), 1)[0], product.labels[0])
         formula = product.formula
         key = ("linear", dtype, tuned.tile, formula and (formula.text, formula.operands))

@@ -11,26 +11,28 @@ from kexp.compiler.codegen.forward import Forward
 from kexp.runtime.bundle import FORMAT
 from kexp.runtime.guards.code import INTERPRETER
 from kexp.runtime.guards.describe import describe
-from kexp.runtime.guards.paths import Route, follow
+from kexp.runtime.guards.paths import AttrPath, follow
 from kexp.runtime.regions_file import bound_with_modules, relative, with_modules
 
 TORCH_MODULES = {"F": "torch.nn.functional", "torch": "torch"}  # by their names in a flat forward
 
 
-class Plan:
+class RegionsFile:
     """The contents of regions.json. Modules whose forwards come out as the same text share one file."""
 
     def __init__(self) -> None:
         self.files: dict[str, str] = {}  # by text
         self._regions: dict[str, Any] = {}
         self._variants: dict[str, int] = {}  # by their JSON
-        self._guards: dict[str, dict[Route, str]] = {}  # by the region's path
+        self._guards: dict[str, dict[AttrPath, str]] = {}  # by the region's path
 
     def add(self, path: str, parameters: list[str], trace: Trace, forward: Forward, graphed: bool) -> None:
         rename = functools.partial(relative, trace.home)
-        guards = {with_modules(route, rename): text for route, text in trace.guards.items()} | _torch_guards(forward)
+        guards = {with_modules(attr_path, rename): text for attr_path, text in trace.guards.items()} | _torch_guards(
+            forward
+        )
         earlier = self._guards.setdefault(path, {})
-        if any(earlier.get(route, text) != text for route, text in guards.items()):
+        if any(earlier.get(attr_path, text) != text for attr_path, text in guards.items()):
             return  # the workload changed the model between two calls, and the first state is the one that is served
         earlier |= guards
         stem = re.sub(r"\W", "_", path, flags=re.ASCII)[-80:] or "model"
@@ -50,7 +52,7 @@ class Plan:
 
     def text(self, structure: Mapping[str, str], kernels: list[str]) -> str:
         """JSON with one entry a line."""
-        numbers: dict[tuple[Route, str], int] = {}  # alike regions have the same guards
+        numbers: dict[tuple[AttrPath, str], int] = {}  # alike regions have the same guards
         regions = {
             path: region | {"guards": [numbers.setdefault(guard, len(numbers)) for guard in self._guards[path].items()]}
             for path, region in self._regions.items()
@@ -74,8 +76,8 @@ class Plan:
         return "{\n" + ",\n".join(blocks) + "\n}\n"
 
 
-def _torch_guards(forward: Forward) -> dict[Route, str]:
+def _torch_guards(forward: Forward) -> dict[AttrPath, str]:
     """A rewrite may call a function that the original code does not, and a patch of it must then change nothing."""
     called = re.findall(r"\b(F|torch)\.(\w+)\(", forward.text)
-    routes = [(("module", TORCH_MODULES[module]), name) for module, name in called]
-    return {route: describe(follow(None, route)) for route in routes}
+    attr_paths = [(("module", TORCH_MODULES[module]), name) for module, name in called]
+    return {attr_path: describe(follow(None, attr_path)) for attr_path in attr_paths}

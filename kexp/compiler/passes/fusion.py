@@ -14,18 +14,18 @@ from kexp.compiler.passes.formulas import Formula, epilogue, promotes_by_rank, r
 from kexp.compiler.passes.patterns import source
 from kexp.compiler.printer import short_name
 from kexp.compiler.shapes import same_shape
-from kexp.runtime.guards.paths import Route
+from kexp.runtime.guards.paths import AttrPath
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_EPILOGUE_STEPS = 24
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """`formula(x @ cat(weights).T + cat(biases), *operands)`, for a step whose arguments are x and those operands."""
 
-    weights: tuple[Route, ...]
-    biases: tuple[Route, ...]
+    weights: tuple[AttrPath, ...]
+    biases: tuple[AttrPath, ...]
     transposed: bool  # the weights are KxN
     depth: int  # K
     labels: tuple[str, ...]  # one for each weight
@@ -65,7 +65,7 @@ def place_kernels(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
             continue
         if step.kind == "linear" and (stored := _stored(step)):
             biases = (source(step.args[2]).detail,) if step.args[2] else ()
-            product = Product((stored[0].detail,), biases, stored[1], step.args[1].shape[1], (name,))
+            product = Gemm((stored[0].detail,), biases, stored[1], step.args[1].shape[1], (name,))
             step.become("product", None, step.args[0], detail=product)
         else:
             step.kind, step.detail = {"attention": "attend", "rope": "rotate"}[step.kind], name

@@ -13,7 +13,7 @@ __all__ = ["Untraceable", "launcher", "trace", "trace_workload"]
 
 def trace_workload(workload: Workload) -> tuple[Plan, list[Shape]]:
     """The op's plan, and each stage's sizes (rows, width, ...) at the timed shape. Raises `Unfit`."""
-    op, arguments = ops.load(workload.op), ops.draw_arguments(workload, ops.timed_case(workload))
+    op, arguments = ops.load(workload.op), ops.sample_arguments(workload, ops.timed_case(workload))
     try:
         plan = trace(op.baseline, arguments)
     except Untraceable as error:

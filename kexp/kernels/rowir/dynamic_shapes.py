@@ -20,7 +20,7 @@ def evaluate(expression: str, lead: Shape) -> Any:
     return eval(expression, {"shape": lead, "size": math.prod(lead)})
 
 
-class Freedom(Protocol):
+class DynamicShapes(Protocol):
     def probes(self) -> tuple[Shape, Shape]:
         """The lead's two shapes."""
 
@@ -95,7 +95,7 @@ class Exact:
         return str(size)
 
 
-def freedoms(lead: Shape) -> Iterator[Freedom]:
+def freedoms(lead: Shape) -> Iterator[DynamicShapes]:
     """The widest first."""
     if 0 < len(lead) < len(PRIMES[0]):
         yield AnyRows(max(len(lead), 2))

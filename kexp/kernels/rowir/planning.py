@@ -16,11 +16,11 @@ from kexp.kernels.rowir import (
     basic_rules,  # noqa: F401  (they register their rules)
     layer_rules,  # noqa: F401  (they register their rules)
 )
-from kexp.kernels.rowir.dynamic_shapes import Exact, Freedom, evaluate, freedoms
+from kexp.kernels.rowir.dynamic_shapes import DynamicShapes, Exact, evaluate, freedoms
 from kexp.kernels.rowir.graph import Value
 from kexp.kernels.rowir.nodes import MAX_INDEXED_WIDTH, Plan, Tensor, Untraceable
 from kexp.kernels.rowir.stages import Schedule, Wanted
-from kexp.kernels.rowir.tracer import FLOATS, Contents, Recording, Traced, dtype_name, shape_of, value_of
+from kexp.kernels.rowir.tracer import FLOATS, Contents, RowRecording, Traced, dtype_name, shape_of, value_of
 from kexp.ops import as_tuple
 from kexp.records import Shape
 
@@ -85,7 +85,7 @@ class _Call:
     def lead_shape(self) -> Shape:
         return shape_of(self.tensors[self.lead])
 
-    def generalise(self, freedom: Freedom, shapes: dict[str, str]) -> Plan | None:
+    def generalise(self, freedom: DynamicShapes, shapes: dict[str, str]) -> Plan | None:
         """The plan that both probes agree on: with the scalar arguments as run-time values, or else as they are."""
         first, second = freedom.probes()
         if evaluate(shapes[self.lead], first) != first:
@@ -108,7 +108,7 @@ class _Call:
             return True
         return [shape_of(x) for x in as_tuple(returned)] == _result_shapes(plan, lead)
 
-    def plan(self, freedom: Freedom, lead: Shape, shapes: dict[str, str], numbers: dict[str, Any]) -> Plan:
+    def plan(self, freedom: DynamicShapes, lead: Shape, shapes: dict[str, str], numbers: dict[str, Any]) -> Plan:
         returned = self._run({name: evaluate(shape, lead) for name, shape in shapes.items()}, numbers)
         results = as_tuple(returned)
         if not results or not all(isinstance(x, Traced) and x.dtype in FLOATS for x in results):
@@ -152,7 +152,7 @@ class _Call:
         return conditions
 
     def _run(self, shapes: dict[str, Shape], numbers: dict[str, Any]) -> Any:
-        with torch.inference_mode(), Recording(), warnings.catch_warnings(action="ignore"):
+        with torch.inference_mode(), RowRecording(), warnings.catch_warnings(action="ignore"):
             inputs = {name: _input(name, shapes[name], x.dtype) for name, x in self.tensors.items()}
             try:
                 return self.function(*(self.arguments | numbers | inputs).values())

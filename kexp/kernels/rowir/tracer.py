@@ -62,7 +62,7 @@ class Traced(torch.Tensor):
         raise Untraceable(f"{func} met a traced tensor after its trace had ended")
 
 
-class Recording(TorchDispatchMode):
+class RowRecording(TorchDispatchMode):
     """Applies the rules. As the tensor's own handler they would cost an import of torch.distributed, a second."""
 
     @classmethod

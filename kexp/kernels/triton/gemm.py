@@ -119,7 +119,7 @@ def propose_fused(request: Request) -> list[Candidate]:
     The program becomes the epilogue if it is elementwise, and otherwise a row kernel that follows the product.
     """
     workload = request.workload
-    arguments = ops.draw_arguments(workload, ops.timed_case(workload))
+    arguments = ops.sample_arguments(workload, ops.timed_case(workload))
     cut = split(ops.load(workload.op).baseline, arguments)
     examples = [cut.product, *(arguments[place] for place in cut.others)]
     plan = trace(cut.rest, examples)

@@ -81,7 +81,7 @@ def stress_cases(
     """All have perturbed weights, so that a fault behind a closed gate shows, unless eager cannot bear those."""
     source, forward = load(scenarios[0].model, device), Scenario(scenarios[0].model)
     eager = twin(source.module)  # which keeps whatever the model caches of these calls
-    tuned = [StressCase(each.name, each, inputs.draw(each, device, seed), False) for each in scenarios]
+    tuned = [StressCase(each.name, each, inputs.sample(each, device, seed), False) for each in scenarios]
     # A small call is cheaper than a tuned one, but shows nothing if it falls back.
     small = next(
         (case for case in _small_cases(forward, device, seed) if _runs(case, eager) and is_handled(case)),
@@ -169,7 +169,7 @@ def _along(call: Call, axis: int, size: int) -> Call:
 
 def _sampled(scenario: Scenario, device: torch.device, seed: int) -> Call | None:
     with suppress(KexpError):  # a file may lack one of the two sizes
-        return inputs.draw(scenario, device, seed)
+        return inputs.sample(scenario, device, seed)
     return None
 
 

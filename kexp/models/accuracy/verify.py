@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kexp.bench import settings
-from kexp.bench.jobs import Station
+from kexp.bench import settings as process_settings
+from kexp.bench.jobs import WorkerContext
 from kexp.bench.tolerance import Wrong
 from kexp.models import inputs, timing
 from kexp.models.accuracy.compare import check_outputs
@@ -22,7 +22,7 @@ from kexp.models.accuracy.stress import Skipped, StressCase, stress_cases, weigh
 from kexp.models.arm import ModuleArm
 from kexp.models.scenario import Call, Scenario, copied
 from kexp.models.sources.loading import load, twin
-from kexp.models.timing import Terms
+from kexp.models.timing import ModelSettings
 from kexp.records import Candidate
 from kexp.runtime.kernel import import_entry
 
@@ -49,32 +49,34 @@ def ordinary_error(checks: Sequence[Check]) -> float:
     return max(check.error for check in checks if not check.stress)
 
 
-def verify(station: Station, candidate: Candidate, scenarios: Sequence[Scenario], terms: Terms) -> list[Check]:
+def verify(
+    context: WorkerContext, candidate: Candidate, scenarios: Sequence[Scenario], settings: ModelSettings
+) -> list[Check]:
     """First each scenario, then a service's other calls, then the stress cases. Raises `Wrong` at the first miss."""
-    device, before = station.device.torch_device, settings.snapshot()
+    device, before = context.device.torch_device, process_settings.snapshot()
     eager = load(scenarios[0].model, device).module
-    _check_repeats(min(scenarios, key=lambda each: math.prod(each.shape)), eager, device, terms.tolerance)
-    timing.release_arms(station)  # or they would pack the restored weights again in their next timed run
+    _check_repeats(min(scenarios, key=lambda each: math.prod(each.shape)), eager, device, settings.tolerance)
+    timing.release_arms(context)  # or they would pack the restored weights again in their next timed run
     module = twin(eager)
-    handle = import_entry(station.sources / candidate.sha256, candidate.entry)(module, pack=terms.pack)
+    handle = import_entry(context.sources / candidate.sha256, candidate.entry)(module, pack=settings.pack)
     try:
         changed = ModuleArm(module, handle)
-        checks = _ordinary_checks(station, scenarios, changed, eager, terms.tolerance)
+        checks = _ordinary_checks(context, scenarios, changed, eager, settings.tolerance)
         # On a twin, so that the loaded model caches nothing that it derived from other weights.
-        checks += _stress_checks(station, scenarios, changed, twin(eager), terms.tolerance)
+        checks += _stress_checks(context, scenarios, changed, twin(eager), settings.tolerance)
     finally:
         handle.undo()
-    settings.check_unchanged(before)
+    process_settings.check_unchanged(before)
     return checks
 
 
 def _ordinary_checks(
-    station: Station, scenarios: Sequence[Scenario], changed: ModuleArm, eager: nn.Module, tolerance: float
+    context: WorkerContext, scenarios: Sequence[Scenario], changed: ModuleArm, eager: nn.Module, tolerance: float
 ) -> list[Check]:
-    device, checks = station.device.torch_device, []
-    cases = [(scenario.name, scenario, inputs.draw(scenario, device, UNSEEN_SEED)) for scenario in scenarios]
+    device, checks = context.device.torch_device, []
+    cases = [(scenario.name, scenario, inputs.sample(scenario, device, UNSEEN_SEED)) for scenario in scenarios]
     for name, scenario, call in [*cases, *inputs.service_calls(scenarios[0], device, UNSEEN_SEED)]:
-        station.mark(name)
+        context.mark(name)
         counts = _counts(changed.handle)
         error, tokens = _compare(scenario, changed.module, eager, call, tolerance)
         checks.append(Check(name, error, *_since(counts, changed.handle), tokens))
@@ -82,15 +84,15 @@ def _ordinary_checks(
 
 
 def _stress_checks(
-    station: Station, scenarios: Sequence[Scenario], changed: ModuleArm, eager: nn.Module, tolerance: float
+    context: WorkerContext, scenarios: Sequence[Scenario], changed: ModuleArm, eager: nn.Module, tolerance: float
 ) -> list[Check]:
-    station.mark("the choice of stress cases")
-    cases = stress_cases(scenarios, station.device.torch_device, UNSEEN_SEED, partial(_is_handled, changed))
+    context.mark("the choice of stress cases")
+    cases = stress_cases(scenarios, context.device.torch_device, UNSEEN_SEED, partial(_is_handled, changed))
     checks = []
     for weights, alike in groupby(cases, lambda case: (case.is_perturbed, case.weight_scale)):
         with weights_for(eager, *weights):
             for case in alike:
-                station.mark(case.name)
+                context.mark(case.name)
                 checks.append(_confirmed_check(case, changed, eager, tolerance))
     return checks
 
@@ -125,7 +127,7 @@ def _is_handled(changed: ModuleArm, case: StressCase) -> bool:
 
 def _check_repeats(scenario: Scenario, eager: nn.Module, device: torch.device, tolerance: float) -> None:
     try:
-        _compare(scenario, eager, eager, inputs.draw(scenario, device), tolerance)
+        _compare(scenario, eager, eager, inputs.sample(scenario, device), tolerance)
     except Wrong as fault:
         cause = "the model as loaded answers the same inputs differently each time, as if it kept state between calls"
         raise Wrong(fault.kind, f"{cause}, so there is nothing to compare with") from None

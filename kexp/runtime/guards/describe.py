@@ -1,4 +1,4 @@
-"""A guard is a route and the description of the value that the trace found there."""
+"""A guard is a path and the description of the value that the trace found there."""
 
 import enum
 import inspect

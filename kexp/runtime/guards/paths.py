@@ -23,7 +23,7 @@ from kexp.runtime.guards import code
 from kexp.runtime.override import COPYING_METHODS
 
 Key = str | int | tuple[Any, ...]
-Route = tuple[Key, ...]
+AttrPath = tuple[Key, ...]
 
 ABSENT = object()
 CONTAINERS = (list, tuple, dict)
@@ -37,14 +37,14 @@ class Raised:
     error: str
 
 
-class Values(dict[Route, Any]):
-    """The value at each route from `root`, found on first use."""
+class Values(dict[AttrPath, Any]):
+    """The value at each path from `root`, found on first use."""
 
     def __init__(self, root: Any) -> None:
         super().__init__({(): root})
 
-    def __missing__(self, route: Route) -> Any:
-        value = self[route] = self.member(self[route[:-1]], route[-1])
+    def __missing__(self, path: AttrPath) -> Any:
+        value = self[path] = self.member(self[path[:-1]], path[-1])
         return value
 
     def member(self, owner: Any, key: Key) -> Any:
@@ -62,7 +62,7 @@ class Values(dict[Route, Any]):
             return Raised(type(error).__name__)
 
     def argument(self, stored: Any) -> Any:
-        """A call's argument or a dict's key, from its form in a route."""
+        """A call's argument or a dict's key, from its form in a path."""
         if not isinstance(stored, tuple):
             return stored
         kind, detail = stored
@@ -71,19 +71,19 @@ class Values(dict[Route, Any]):
         return self[detail] if kind == "route" else torch.device(detail) if kind == "device" else getattr(torch, detail)
 
 
-def follow(root: Any, route: Iterable[Any]) -> Any:
-    return Values(root)[frozen(list(route))]
+def follow(root: Any, path: Iterable[Any]) -> Any:
+    return Values(root)[frozen(list(path))]
 
 
 def frozen(stored: Any) -> Any:
-    """A route as it was before JSON turned its tuples into lists."""
+    """A path as it was before JSON turned its tuples into lists."""
     return tuple(map(frozen, stored)) if isinstance(stored, list) else stored
 
 
-def route_text(route: Iterable[Any]) -> str:
+def path_text(path: Iterable[Any]) -> str:
     """For messages. It starts at the last global name, where there is one."""
     text = ""
-    for previous, key in itertools.pairwise([None, *route]):
+    for previous, key in itertools.pairwise([None, *path]):
         match key:
             case int() if is_definitions(previous):
                 pass
@@ -96,7 +96,7 @@ def route_text(route: Iterable[Any]) -> str:
             case ("definitions" | "own" | "attribute" | "cell", name):
                 text += f".{name}"
             case ("item", ("route", other)):
-                text += f"[{route_text(other)}]"
+                text += f"[{path_text(other)}]"
             case ("item" | "value", item):
                 text += f"[{item!r}]"
             case ("type",):
@@ -104,7 +104,7 @@ def route_text(route: Iterable[Any]) -> str:
             case ("call", *_):
                 text += "()"
             case ("is", other):
-                text = f"`{text.lstrip('.') or 'the model'} is {route_text(other)}`"
+                text = f"`{text.lstrip('.') or 'the model'} is {path_text(other)}`"
             case (what,):
                 text = f"the {what} of {text.lstrip('.') or 'the model'}"
             case _:
@@ -163,7 +163,7 @@ def _environ(_: Any, name: str) -> Any:
     return ABSENT if value is None else "a text with the hash " + hashlib.sha256(os.fsencode(value)).hexdigest()[:12]
 
 
-# Beside these, ("is", route) compares with another value, ("call", arguments, keywords) repeats a call, and
+# Beside these, ("is", path) compares with another value, ("call", arguments, keywords) repeats a call, and
 # ("item", key) is the one entry that was read of a dict.
 STEPS: dict[str, Callable[..., Any]] = {
     "type": type,

@@ -15,49 +15,49 @@ from kexp.runtime.guards.describe import PLAIN_TENSORS, SPECIAL_METHODS, describ
 from kexp.runtime.guards.paths import (
     ABSENT,
     CONTAINERS,
+    AttrPath,
     Key,
     Raised,
-    Route,
     Values,
     cell,
     is_definitions,
     own_tables,
-    route_text,
+    path_text,
 )
 from kexp.runtime.guards.watch import Watch
 
 IMMUTABLE_TYPE = 1 << 8  # of `__flags__`
 
 
-def _words(route: Route, value: Any, expected: str) -> str:
+def _words(path: AttrPath, value: Any, expected: str) -> str:
     return describe(value)
 
 
 @dataclass(frozen=True)
 class Guards:
-    expected: Mapping[Route, str]
-    words: Callable[[Route, Any, str], str] = _words  # describes a value in the way of the bundle's format
+    expected: Mapping[AttrPath, str]
+    words: Callable[[AttrPath, Any, str], str] = _words  # describes a value in the way of the bundle's format
 
-    def failure(self, route: Route, value: Any) -> str | None:
-        expected = self.expected[route]
+    def failure(self, path: AttrPath, value: Any) -> str | None:
+        expected = self.expected[path]
         try:
-            now = self.words(route, value, expected)
+            now = self.words(path, value, expected)
         except Exception as error:  # a `repr` or a `__getattr__` is anybody's code
             now = describe(Raised(type(error).__name__))
         if now == expected:
             return None
-        if route and is_definitions(route[-1]):
-            return f"{route_text(route)} has been added to a class, or removed from one"
-        return f"{route_text(route)} is {now}, and the bundle was made for {expected}"
+        if path and is_definitions(path[-1]):
+            return f"{path_text(path)} has been added to a class, or removed from one"
+        return f"{path_text(path)} is {now}, and the bundle was made for {expected}"
 
-    def only(self, route: Route) -> "Guards":
-        return Guards({route: self.expected[route]}, self.words)
+    def only(self, path: AttrPath) -> "Guards":
+        return Guards({path: self.expected[path]}, self.words)
 
     def first_failure(self, module: nn.Module) -> str | None:
         """Leaves out the queries, whose answers may be others when the module is called."""
         values = Values(module)
-        fixed = (route for route in self.expected if not any(type(key) is tuple and key[0] == "call" for key in route))
-        return next(filter(None, (self.failure(route, values[route]) for route in fixed)), None)
+        fixed = (path for path in self.expected if not any(type(key) is tuple and key[0] == "call" for key in path))
+        return next(filter(None, (self.failure(path, values[path]) for path in fixed)), None)
 
 
 class Snapshot:
@@ -65,8 +65,8 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, guards: Guards) -> None:
         self._values = values = Values(module)
-        self._watch, self._queries, self._is_stale = Watch(), list[tuple[Route, Any, Any, str | None]](), False
-        found = {route: values[route] for route in guards.expected}
+        self._watch, self._queries, self._is_stale = Watch(), list[tuple[AttrPath, Any, Any, str | None]](), False
+        found = {path: values[path] for path in guards.expected}
         self._modules = list(dict.fromkeys([*module.modules(), *(x for x in found.values() if _is_module(x))]))
         self._hooks_made, self._hooks = RemovableHandle.next_id, hook_tables(self._modules[1:])
         self._hooked = any(self._hooks)
@@ -76,17 +76,15 @@ class Snapshot:
             self._watch.entry(vars(one), "forward")
             if one._modules:
                 self._watch.container(one._modules)
-        queried = {
-            route for route in values if route and not self._watch_step(route[-1], values[route[:-1]], values[route])
-        }
-        self.failed: Route | None = None  # the guard that is the problem
+        queried = {path for path in values if path and not self._watch_step(path[-1], values[path[:-1]], values[path])}
+        self.failed: AttrPath | None = None  # the guard that is the problem
         self._problem = obstacle(module, self._modules[1:])
-        for route, value in found.items():
+        for path, value in found.items():
             self._watch_value(value)
-            if route in queried:
-                self._queries.append((route, values[route[:-1]], value, guards.failure(route, value)))
-            elif not self._problem and (failure := guards.failure(route, value)):
-                self._problem, self.failed = failure, route
+            if path in queried:
+                self._queries.append((path, values[path[:-1]], value, guards.failure(path, value)))
+            elif not self._problem and (failure := guards.failure(path, value)):
+                self._problem, self.failed = failure, path
         self.is_static = not queried
         self._guards = guards
         self._watch.start()
@@ -94,13 +92,13 @@ class Snapshot:
 
     def problem(self) -> str | None:
         """A query's answer may differ from thread to thread, so each call asks for itself."""
-        for route, owner, seen, failure in self._queries:
-            value = self._values.member(owner, route[-1])
+        for path, owner, seen, failure in self._queries:
+            value = self._values.member(owner, path[-1])
             if value is not seen:
-                failure = self._guards.failure(route, value)
+                failure = self._guards.failure(path, value)
                 if not (has_no_parts(value) and has_no_parts(seen)):  # the guards on its parts say nothing of this one
                     self._is_stale = True
-                    return failure or f"{route_text(route)} has just changed"
+                    return failure or f"{path_text(path)} has just changed"
             if failure:
                 return failure
         return self._problem

@@ -30,7 +30,7 @@ class Signature:
 
     @staticmethod
     def of(workload: Workload) -> "Signature":
-        op, arguments = ops.load(workload.op), ops.draw_arguments(workload, ops.timed_case(workload))
+        op, arguments = ops.load(workload.op), ops.sample_arguments(workload, ops.timed_case(workload))
         shapes = {name: tuple(x.shape) for name, x in zip(op.parameters, arguments, strict=True) if torch.is_tensor(x)}
         optional = [name for name, hint in op.baseline.__annotations__.items() if hint == torch.Tensor | None]
         if not workload.op.problem:

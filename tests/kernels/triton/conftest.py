@@ -126,14 +126,14 @@ class Driver:
     def compile(self, workload, candidate):
         """The kernels that a call at the timed shape launches."""
         self.compiled.clear()
-        assert self.load(candidate)(*ops.draw_arguments(workload, ops.timed_case(workload))) is not NotImplemented
+        assert self.load(candidate)(*ops.sample_arguments(workload, ops.timed_case(workload))) is not NotImplemented
         return list(self.compiled)
 
     def compile_every_case(self, workload, candidate):
         """Triton compiles anew for sizes of 1, for odd ones and for unaligned pointers, and each can fail alone."""
         kernel = self.load(candidate)
         for case in ops.all_cases(workload):
-            kernel(*ops.place_arguments(ops.draw_arguments(workload, case), case.layout, torch.device("cpu")))
+            kernel(*ops.place_arguments(ops.sample_arguments(workload, case), case.layout, torch.device("cpu")))
         return self.compiled
 
     def loaded(self, module, function, name, files, digest):

@@ -56,7 +56,7 @@ def propose_fused(request: Request) -> list[Candidate]:
     The program becomes the epilogue if it is elementwise, and otherwise a row kernel that follows the product.
     """
     op = ops.load(request.workload.op)
-    arguments = ops.draw_arguments(request.workload, ops.timed_case(request.workload))
+    arguments = ops.sample_arguments(request.workload, ops.timed_case(request.workload))
     cut = split(op.baseline, arguments)
     examples = [cut.product, *(arguments[place] for place in cut.others)]
     constant = any(place == cut.weight and name in op.constants for place, name in enumerate(op.parameters))
