@@ -24,10 +24,10 @@ from rich.table import Table
 
 from kexp.cli.console import terminal
 from kexp.cli.job import Ending, attempt, failed, save_json, stop_on_signals
+from kexp.files import write_whole
 from kexp.notation import ratio
 from kexp.records import Interval
 from kexp.tracking import Store
-from kexp.tracking.folder import write_whole
 from kexp.tracking.summary import outcome
 
 _PR_SET_PDEATHSIG = 1

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 import filelock
 
 from kexp.errors import KexpError
+from kexp.files import write_whole, writing
 from kexp.gates import Gate
 from kexp.records import Candidate, Shape
 
@@ -57,13 +57,7 @@ class Study:
             for shape, candidate in self.incumbents.items()
         ]
         content = {"format": FORMAT, "subject": self.subject, "spent": self.spent, "bundle": self.bundle}
-        partial = self.path.with_name(f".{self.path.name}")
-        with _writing(self.path):
-            with partial.open("w", encoding="utf-8") as file:
-                json.dump(content | {"incumbents": best}, file, indent=2)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
+        write_whole(self.path, json.dumps(content | {"incumbents": best}, indent=2), durable=True)
 
 
 @contextmanager
@@ -75,7 +69,7 @@ def open_study(folder: Path, name: str | None) -> Iterator[Study]:
     if not re.fullmatch(NAME, name):
         raise KexpError(f"study is {name!r}; give a name of up to 60 letters, digits, dots, dashes or underscores.")
     path, lock = folder / f"{name}.json", filelock.FileLock(folder / f"{name}.lock", blocking=False)
-    with _writing(path):
+    with writing(path):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -102,11 +96,3 @@ def _read(path: Path) -> Study:
         return Study(content["spent"], best, dict(content["subject"]), content["bundle"], path)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise KexpError(f"{path} is damaged ({error}). Restore it, or start a study under another name.") from None
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise KexpError(f"Cannot write {path}: {error.strerror}. Free some space, or work in another folder.") from None

@@ -6,9 +6,9 @@ import platform
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from kexp.files import write_whole, writing
 from kexp.gates import Gate
 from kexp.records import DeviceSpec, Note
-from kexp.tracking.folder import write_whole, writing
 from kexp.tracking.run import Run
 
 HARDWARE = ("device_model", "vector_isa", "cores_allowed")  # params that, with the host's name, identify a machine

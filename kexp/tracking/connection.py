@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from kexp.errors import KexpError
-from kexp.tracking.folder import write_whole
+from kexp.files import write_whole
 from kexp.tracking.store import Store, sqlite_uri, without_passwords
 
 if TYPE_CHECKING:

@@ -1,14 +1,12 @@
 """The run folder, which is the record of truth. docs/tracking.md lists its files."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from kexp.errors import KexpError
+from kexp.files import write_whole
 from kexp.records import Candidate
 from kexp.tracking import journal
 
@@ -93,31 +91,3 @@ class StoredRun:
                 raise KexpError(f"The source file {name!r} of {candidate.name} would lie outside its own folder.")
             if not path.exists():
                 write_whole(path, text)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise KexpError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or work in a writable folder."
-        ) from error
-
-
-@contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """A file that replaces `path` once it is written. Readers see the old content or the new, whatever happens."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield draft
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def write_whole(path: Path, text: str) -> None:
-    with drafting(path) as draft:
-        draft.write_bytes(text.encode(errors="backslashreplace"))

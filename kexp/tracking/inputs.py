@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from kexp.errors import KexpError
+from kexp.files import drafting
 from kexp.records import Workload
-from kexp.tracking.folder import StoredRun, drafting
+from kexp.tracking.folder import StoredRun
 
 MAX_KEPT_BYTES = 64 << 20  # each run has a copy of its own, and MLflow another
 _TAG = "inputs_sha256"

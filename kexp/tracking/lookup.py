@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from kexp.errors import KexpError
+from kexp.files import writing
 from kexp.tracking.connection import Unreachable, connect, reaching
-from kexp.tracking.folder import StoredRun, writing
+from kexp.tracking.folder import StoredRun
 from kexp.tracking.store import Store
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from kexp.files import write_whole
 from kexp.notation import duration, ratio
 from kexp.records import Candidate, Decided, Measured, Note, Proposed, Protocol, ShapeResult, Trial, shape_text
+from kexp.templating import templates
 from kexp.tracking import summary
-from kexp.tracking.folder import StoredRun, write_whole
+from kexp.tracking.folder import StoredRun
 
 _IMAGES = {".svg": "image/svg+xml", ".png": "image/png"}
 
@@ -53,14 +53,9 @@ def write_reports(run: StoredRun) -> None:
 
 
 def _render(run: StoredRun, records: Sequence[Any]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+    environment = templates(
+        Path(__file__).parent / "templates", duration=duration, ratio=ratio, shape=shape_text, axis_top=_axis_top
     )
-    environment.filters |= {"duration": duration, "ratio": ratio, "shape": shape_text, "axis_top": _axis_top}
     candidates = {record.candidate.sha256: record.candidate for record in records if isinstance(record, Proposed)}
     by_shape = defaultdict(list)
     for record in records:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kexp.errors import KexpError
+from kexp.files import write_whole, writing
 from kexp.records import Proposed, Workload
 from kexp.tracking import journal, links
 from kexp.tracking.connection import Connection, Unreachable, connect
-from kexp.tracking.folder import RESULT_SCHEMA, Manifest, StoredRun, write_whole, writing
+from kexp.tracking.folder import RESULT_SCHEMA, Manifest, StoredRun
 from kexp.tracking.inputs import keep_inputs
 from kexp.tracking.mirror import Mirror
 from kexp.tracking.recovery import ownership, recover

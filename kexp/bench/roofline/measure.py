@@ -6,7 +6,6 @@ import json
 import math
 import os
 import platform
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,8 @@ from kexp.bench.jobs import WorkerContext
 from kexp.bench.roofline.probes import NativeProbes, TorchProbes, call_ns
 from kexp.bench.roofline.roof import roof_of
 from kexp.devices.device import Device
+from kexp.errors import KexpError
+from kexp.files import write_whole
 from kexp.ops import DTYPES
 from kexp.records import Ceilings, DeviceSpec, Roof, Workload
 from kexp.runtime import native
@@ -36,11 +37,8 @@ def ceilings_of(context: WorkerContext, refresh: bool = False) -> Ceilings:
             return Ceilings(**fields)
     ceilings = measure(context.device)
     if not ceilings.contended:
-        with suppress(OSError):  # a read-only home costs the measurement each time, and no more
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{uuid.uuid4().hex}")
-            partial.write_text(json.dumps(dataclasses.asdict(ceilings)))
-            partial.replace(path)
+        with suppress(KexpError):  # a read-only home costs the measurement each time, and no more
+            write_whole(path, json.dumps(dataclasses.asdict(ceilings)))
     return ceilings
 
 

@@ -2,17 +2,11 @@
 
 from pathlib import Path
 
-import jinja2
+from kexp.templating import templates
 
 HERE = Path(__file__).parent
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(HERE / "templates"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATES = templates(HERE / "templates")
 
 
 def headers(*more: str) -> dict[str, str]:

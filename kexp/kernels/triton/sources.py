@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
-import jinja2
+from kexp.templating import templates
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-# For text that goes into a docstring, and may be a user's.
-_TEMPLATES.filters["quoted"] = lambda text: text.encode("unicode_escape").decode().replace('"', "'")
+
+def _quoted(text: str) -> str:
+    """For text that goes into a docstring, and may be a user's."""
+    return text.encode("unicode_escape").decode().replace('"', "'")
+
+
+_TEMPLATES = templates(Path(__file__).parent / "templates", quoted=_quoted)
 
 
 def fill(template: str, **values: object) -> dict[str, str]:
