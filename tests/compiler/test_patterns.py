@@ -649,7 +649,7 @@ def test_formulas_that_share_a_label_have_kernels_of_their_own():
     model = Model(lambda _, x, y: (x.clamp(max=1.0), y.clamp(max=2.0)))
     found = compiler.find_regions(model.eval(), [(rows(), {})])
     assert [target.label for target in compiler.targets(found)] == ["clamp 16"]
-    assert len([name for name in compiler.generate(found).sources if name.endswith(".cpp")]) == 2
+    assert len([name for name in compiler.generate(found).sources if name.startswith("kernels/clamp")]) == 2
 
 
 def test_a_label_that_two_dtypes_share_is_not_tuned_for_one_of_them():
@@ -795,7 +795,10 @@ def mixed(a, b):
 
 
 @cases(
-    {"one input": lambda self, x, y: mixed(self.a(x), self.b(x))},
+    {
+        "one input": lambda self, x, y: mixed(self.a(x), self.b(x)),
+        "one returned": lambda self, x, y: (mixed(self.a(x), z := self.b(x)), z),
+    },
     {
         "two inputs": lambda self, x, y: mixed(self.a(x), self.b(y)),
         "one without a bias": lambda self, x, y: mixed(self.a(x), self.unbiased(x)),
@@ -803,7 +806,6 @@ def mixed(a, b):
         "one with an epilogue": lambda self, x, y: mixed(self.a(x), self.b(x).relu()),
         "one read by a GEMM": lambda self, x, y: mixed(self.a(x), self.a(self.b(x))),
         "one read by a row kernel": lambda self, x, y: mixed(self.a(x), self.b(x).softmax(-1)),
-        "one returned": lambda self, x, y: (mixed(self.a(x), z := self.b(x)), z),
     },
 )
 def test_merged_gemms(code, fires):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from kexp.compiler.ir import Dim, Graph, Step
 from kexp.compiler.passes.recognition import KNOWN, Match, match_op
@@ -115,7 +116,19 @@ def recognise(formula: Formula) -> Match | None:
     """The op that the formula is, with an order that counts the formula's own operands."""
     if (plan := row_plan(formula)) is None:
         return None
+    if "var" in formula.names:
+        with _PlainVariance():
+            plan = rowir.trace(formula.function, formula.examples())
     [stage] = plan.stages
     if (match := match_op(stage.program, formula.width)) is None:
         return None
     return dataclasses.replace(match, order=tuple(plan.parameters.index(stage.tensors[place]) for place in match.order))
+
+
+class _PlainVariance(TorchFunctionMode):
+    """Spells `var` by its definition. The row IR's own rule rescales rows against overflow, which hides a norm."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.var and kwargs["correction"] == 0:
+            return (args[0] - args[0].mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
+        return func(*args, **kwargs or {})
