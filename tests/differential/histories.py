@@ -122,6 +122,9 @@ class _History:
                     steps += [self.change(), self._later_call(traced, 0.03), "apply()"]
                 elif change.startswith("model.train"):
                     steps.append("model.eval()")
+                steps.append(
+                    self._later_call(traced, 0)
+                )  # the first call after a change binds anew, and this reuses it
             else:
                 steps += [self._later_call(traced, 0.25), self._later_call(traced, 0.25)]
         return steps

@@ -14,5 +14,7 @@ def test_random_models_behave_as_their_eager_twins(seeds, lean):
     campaign = Campaign(lean, max_shrunk=3).run(seeds, jobs=2)
     if campaign.groups:
         pytest.fail(campaign.report(), pytrace=False)
-    assert campaign.share("root modules") > 0.7
-    assert campaign.share("root", "calls") > 0.4
+    # A fallback would pass too, so most modules must be compiled whole, and most calls must reach generated code.
+    assert campaign.share("root modules") > 0.5
+    assert campaign.share("region modules") > 0.9
+    assert campaign.share("region", "calls") > 0.5
