@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kexp.compiler.ir import Dim, Step
+from kexp.compiler.printer import Var
 from kexp.compiler.shapes import equal, plain, quotient
 
 Dims = tuple[Dim, ...]
@@ -11,7 +12,7 @@ Dims = tuple[Dim, ...]
 
 @dataclass(frozen=True)
 class Layout:
-    base: str  # the variable of a tensor, whose address is in `{base}_at`
+    base: Var  # the tensor
     strides: Dims  # in elements
     offset: Dim = 0
     is_buffer: bool = False  # a kernel wrote it, so the forward chose its strides

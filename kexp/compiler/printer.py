@@ -4,13 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 import torch.nn.functional as F
 
-from kexp.compiler.ir import Step, Untraceable
+from kexp.compiler.ir import Step, Untraceable, mapped
 from kexp.runtime.flat import as_inference, edited, rotated
 from kexp.runtime.guards.code import LITERALS
 from kexp.runtime.guards.paths import CONTAINERS
@@ -25,6 +26,31 @@ NAMESPACES = {
     "torch._C._nn": torch._C._nn,
 }
 METHOD = "torch.Tensor."
+
+
+@dataclass(frozen=True)
+class Var:
+    """A variable of generated code."""
+
+    name: str
+    is_freed: bool = False  # after its last use, since it may hold memory
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function` is torch's, or a Python expression with {} for each argument."""
+
+    function: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(step: Step, variable: Callable[[Step], Var]) -> "Call":
+        return Call(step.function, *with_variables((step.args, step.kwargs), variable))
+
+
+def with_variables(tree: Any, variable: Callable[[Step], Var]) -> Any:
+    return mapped(lambda leaf: variable(leaf) if isinstance(leaf, Step) else leaf, tree)
 
 
 def is_operator(function: Any) -> bool:
@@ -65,44 +91,41 @@ def _member(namespace: Any, name: str) -> Any:
     return getattr(namespace, name, None) if namespace is torch.Tensor else vars(namespace).get(name)
 
 
-def call_text(step: Step, name: Callable[[Step], str]) -> str:
-    """The step as an expression. `name` gives the variable that holds an earlier step's value."""
-    args = [value_text(arg, name) for arg in step.args]
-    if isinstance(step.function, str):
-        return step.function.format(*args)
-    if step.function in (operator.getitem, torch.Tensor.__getitem__):
-        return f"{args[0]}[{_index_text(step.args[1], name)}]"
-    args += [f"{key}={value_text(value, name)}" for key, value in step.kwargs.items()]
-    function = function_name(step.function)
-    if function.startswith(METHOD) and isinstance(step.args[0], Step):
+def call_text(call: Call) -> str:
+    args = list(map(value_text, call.args))
+    if isinstance(call.function, str):
+        return call.function.format(*args)
+    if call.function in (operator.getitem, torch.Tensor.__getitem__):
+        return f"{args[0]}[{_index_text(call.args[1])}]"
+    args += [f"{key}={value_text(value)}" for key, value in call.kwargs.items()]
+    function = function_name(call.function)
+    if function.startswith(METHOD) and isinstance(call.args[0], Var):
         method = f"{args[0]}.{function.removeprefix(METHOD)}"
         return method.removesuffix(".__get__") if function.endswith(".__get__") else f"{method}({', '.join(args[1:])})"
     return f"{function}({', '.join(args)})"
 
 
-def _index_text(index: Any, name: Callable[[Step], str]) -> str:
+def _index_text(index: Any) -> str:
     if isinstance(index, tuple) and len(index) > 1:
-        return ", ".join(
-            _index_text(part, name) if isinstance(part, slice) else value_text(part, name) for part in index
-        )
+        return ", ".join(_index_text(part) if isinstance(part, slice) else value_text(part) for part in index)
     if isinstance(index, slice):
         bounds = (index.start, index.stop, index.step)
-        return ":".join("" if bound is None else value_text(bound, name) for bound in bounds).removesuffix(":")
-    return value_text(index, name)
+        return ":".join("" if bound is None else value_text(bound) for bound in bounds).removesuffix(":")
+    return value_text(index)
 
 
-def value_text(value: Any, name: Callable[[Step], str]) -> str:
-    if isinstance(value, Step):
-        return name(value)
+def value_text(value: Any) -> str:
+    if isinstance(value, Var):
+        return value.name
     if isinstance(value, sympy.Expr):
         return dim_text(value)
     if isinstance(value, tuple | list):
-        items = ", ".join(value_text(item, name) for item in value)
+        items = ", ".join(value_text(item) for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{value_text(key, name)}: {value_text(item, name)}' for key, item in value.items())}}}"
+        return f"{{{', '.join(f'{value_text(key)}: {value_text(item)}' for key, item in value.items())}}}"
     if isinstance(value, slice):
-        return f"slice{value_text((value.start, value.stop, value.step), name)}"
+        return f"slice{value_text((value.start, value.stop, value.step))}"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     if isinstance(value, torch.device):

@@ -16,7 +16,7 @@ from kexp.compiler.capture.recording import GIVEN, OF_OBJECT, Recording
 from kexp.compiler.capture.strides import IS_CONTIGUOUS, EagerStrides, Guard
 from kexp.compiler.ir import VIEWS, Step, replaced, steps_in
 from kexp.compiler.layouts import Layout, is_dense, viewed
-from kexp.compiler.printer import is_operator, short_name
+from kexp.compiler.printer import Var, is_operator, short_name
 from kexp.runtime.flat import as_inference
 
 STRIDE_SENSITIVE = {"view", "view_as", "view_as_complex", "is_set_to"}
@@ -79,7 +79,7 @@ class _Plan:
         if step.kind != "reshape":
             return False
         x = step.args[0]
-        if viewed(step, Layout("", sympy.symbols(f"stride:{len(x.shape)}", seq=True) if x.shape else ())):
+        if viewed(step, Layout(Var("x"), sympy.symbols(f"stride:{len(x.shape)}", seq=True) if x.shape else ())):
             return True  # it merges no axes
         if step not in self.strides.derived or x not in self.strides.derived:
             return False

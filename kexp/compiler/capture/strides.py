@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from kexp.compiler.capture.recording import Recording
 from kexp.compiler.ir import VIEWS, Step
 from kexp.compiler.layouts import Dims, Layout, dense_strides, is_dense, viewed
-from kexp.compiler.printer import short_name
+from kexp.compiler.printer import Var, short_name
 from kexp.compiler.shapes import quotient, same_shape
 
 Guard = tuple[str, Step]  # a condition on a value that has eager's strides
@@ -82,7 +82,7 @@ class EagerStrides:
             return None
         if step.kind == "reshape" and is_dense(x.shape, source.strides):
             return replace(source, strides=dense_strides(step.shape))
-        layout = viewed(step, Layout("", source.strides))
+        layout = viewed(step, Layout(Var("x"), source.strides))
         return replace(source, strides=layout.strides) if layout else None
 
     def _pointwise(self, step: Step) -> Prediction | None:

@@ -1,4 +1,4 @@
-"""Writes a rewritten graph as a flat forward: torch calls on tensors, and kernel calls on addresses."""
+"""Turns a lowered graph into a flat forward: torch calls on tensors, and kernel calls on addresses."""
 
 import math
 from collections import Counter
@@ -7,14 +7,17 @@ from typing import Any
 
 import sympy
 
+from kexp.compiler.codegen import memory, python, schedule
 from kexp.compiler.codegen.kernels import Kernels
-from kexp.compiler.codegen.listing import MISS, Line, Listing
+from kexp.compiler.codegen.schedule import Address
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step
 from kexp.compiler.layouts import Dims, Layout, dense_strides, is_dense, viewed
 from kexp.compiler.passes.formulas import epilogue, row_plan
-from kexp.compiler.printer import call_text, dim_text, value_text
+from kexp.compiler.printer import Call, Var, with_variables
 from kexp.compiler.shapes import equal, plain, same_shape
 from kexp.runtime.guards.paths import AttrPath, path_text
+
+THREADS = Var("threads")  # a parameter of the forward
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,12 @@ def write_forward(
     graph: Graph, known: dict[sympy.Symbol, Dim], kernels: Kernels, keep_layouts: bool, reuse_buffers: bool
 ) -> Forward:
     """Without `keep_layouts`, torch makes every view, and a kernel gets a contiguous copy of it."""
-    writer = _Writer(graph, known, kernels, keep_layouts)
-    for step in graph.steps:
-        if step.kind in ("product", "rows", "attend", "rotate"):
-            getattr(writer, step.kind)(step)
-        elif step.kind == "replica" or step.kind not in (*VIEWS, "weight", "bound", "output", "write"):
-            writer.statement(step)
-    writes = [call_text(step, writer.name) for step in graph.steps if step.kind == "write"]
-    for text in (*writes, f"return {value_text(graph.result, writer.name)}"):
-        writer.listing.add(text)
-    return Forward(*writer.listing.finish(reuse_buffers), dict(writer.calls))
+    scheduler = _Scheduler(graph, known, kernels, keep_layouts)
+    instructions = memory.without_dead(scheduler.run())
+    needed = {operand.name for instruction in instructions for operand in schedule.used(instruction)}
+    bound = {name: binding for name, binding in scheduler.schedule.bound.items() if name in needed}
+    instructions, slots = memory.plan_memory(instructions, reuse_buffers)
+    return Forward(python.module_text(instructions, list(bound), slots), list(bound.values()), dict(scheduler.calls))
 
 
 def _path_name(path: AttrPath) -> str:
@@ -46,79 +45,88 @@ def _path_name(path: AttrPath) -> str:
     return "_".join(map(str, ("self", *path, *([] if path else ["module"]))))
 
 
-class _Writer:
+class _Scheduler:
     def __init__(self, graph: Graph, known: dict[sympy.Symbol, Dim], kernels: Kernels, keep_layouts: bool) -> None:
         self.graph, self.known, self.kernels, self.keep_layouts = graph, known, kernels, keep_layouts
-        self.listing, self.users = Listing(), graph.users()
+        self.schedule, self.users = schedule.Schedule(), graph.users()
         self.calls = Counter[str]()
-        self._names: dict[Step, str] = {}
+        self._variables: dict[Step, Var] = {}
         self._layouts: dict[Step, Layout] = {}
-        self._addressed: set[str] = set()
+        self._addressed: set[Var] = set()
+
+    def run(self) -> list[schedule.Instruction]:
+        kernel_calls = {"product": self.gemm, "rows": self.rows, "attend": self.attend, "rotate": self.rotate}
+        for step in self.graph.steps:
+            if step.kind in kernel_calls:
+                kernel_calls[step.kind](step)
+            elif step.kind == "check":
+                self.schedule.require(Call.of(step, self.variable))
+            elif step.kind == "replica" or step.kind not in (*VIEWS, "weight", "bound", "output", "write"):
+                self.statement(step)
+        # Naming a value may add an instruction that can raise, so all are named before the first write.
+        writes = [schedule.Write(Call.of(step, self.variable)) for step in self.graph.steps if step.kind == "write"]
+        result = with_variables(self.graph.result, self.variable)
+        return [*self.schedule.instructions, *writes, schedule.Return(result)]
 
     # Values as Python sees them
 
     def statement(self, step: Step) -> None:
-        listing = self.listing
-        if step.kind == "check":
-            return listing.require(call_text(step, self.name))
         if step.kind == "promoted":
             self.calls[step.detail] += 1
-        expression = call_text(step, self.name)
-        symbols = [symbol.name for symbol in step.declares]
-        if step.dtype is None and symbols:
-            listing.lines.append(Line(f"{symbols[0]} = {expression}", (*symbols,), may_raise=step.may_raise))
+        add, call = self.schedule.add, Call.of(step, self.variable)
+        if step.dtype is None and step.declares:
+            add(schedule.Assign(step.declares[0], call, step.may_raise))
         else:
-            name = self._names[step] = listing.let(expression, may_raise=step.may_raise)
+            value = self._variables[step] = self.schedule.fresh()
+            add(schedule.Assign(value, call, step.may_raise))
             if step.kind == "python" and step.dtype is not None:
-                listing.add(f"if not fits{self._text((step, step.dtype, len(step.shape), step.detail))}: {MISS}")
-            if symbols:
-                free = " and ".join(symbol.name for symbol in step.declares if symbol not in self.known)
-                nonzero = f"\nif not ({free}): {MISS}" if free else ""
-                listing.add(f"{', '.join(symbols)}{',' * (len(symbols) == 1)} = {name}.shape{nonzero}", *symbols)
-        if settled := [
-            f"{symbol} == {dim_text(self.known[symbol])}" for symbol in step.declares if symbol in self.known
-        ]:
-            listing.require(" and ".join(settled))
-        return None
+                self._require("fits({}, {}, {}, {})", value, step.dtype, len(step.shape), step.detail)
+            if step.declares:
+                add(schedule.ReadSizes(value, step.declares, tuple(x for x in step.declares if x not in self.known)))
+        if settled := [(symbol, self.known[symbol]) for symbol in step.declares if symbol in self.known]:
+            self._require(" and ".join(["{} == {}"] * len(settled)), *(dim for pair in settled for dim in pair))
 
-    def name(self, step: Step) -> str:
+    def variable(self, step: Step) -> Var:
         """The variable that holds the step's value, with eager's strides if they can be observed."""
         tensor, layout = self._as_made(step), self._layouts.get(step)
         is_buffer = layout is not None and layout.is_buffer and layout.base == tensor
         if step.strides is None or (layout and is_buffer and same_shape(layout.strides, step.strides)):
             return tensor
-        if step.kind == "narrow":  # a part of a merged product, which in eager has memory of its own
-            return self.listing.once(f"{tensor}.clone(memory_format=torch.contiguous_format)")
+        if step.kind == "narrow":  # a part of a merged GEMM, which in eager has memory of its own
+            return self._once("{}.clone(memory_format=torch.contiguous_format)", tensor)
         if not is_buffer and is_dense(step.shape, step.strides):
-            return self.listing.once(f"{tensor}.contiguous()")
-        return self.listing.once(f"restrided({tensor}, {self._text(step.strides)})")
+            return self._once("{}.contiguous()", tensor)
+        return self._once("restrided({}, {})", tensor, step.strides)
 
-    def _as_made(self, step: Step) -> str:
+    def _as_made(self, step: Step) -> Var:
         """A view is made only now, when torch turns out to need it."""
         if step.kind == "weight":
-            return self.listing.bind(_path_name(step.detail), "value", step.detail)
+            return self.schedule.bind(_path_name(step.detail), "value", step.detail)
         if step.kind == "bound":
             kind, spec = step.detail
             words = _path_name(spec) if kind == "value" else spec[1] if kind == "class" else f"bound_{kind}"
-            return self.listing.bind(words, kind, spec)
-        if step not in self._names:
+            return self.schedule.bind(words, kind, spec)
+        if step not in self._variables:
             layout = self._view_layout(step)
             if layout and layout.is_buffer and (step.kind != "contiguous" or is_dense(step.shape, layout.strides)):
-                arguments = self._text((step.shape, layout.strides, layout.offset))
-                self._names[step] = self.listing.once(f"{layout.base}.as_strided{arguments}")
+                view = Call("{}.as_strided({}, {}, {})", (layout.base, step.shape, layout.strides, layout.offset))
             else:
-                self._names[step] = self.listing.once(call_text(step, self.name))
-        return self._names[step]
+                view = Call.of(step, self.variable)
+            self._variables[step] = self.schedule.once(view)
+        return self._variables[step]
 
-    def _text(self, value: Any) -> str:
-        return value_text(value, self.name)
+    def _once(self, expression: str, *args: Any) -> Var:
+        return self.schedule.once(Call(expression, args))
+
+    def _require(self, condition: str, *args: Any) -> None:
+        self.schedule.require(Call(condition, args))
 
     # Values as kernels see them
 
     def layout(self, step: Step) -> Layout:
         if step not in self._layouts:
             if step.kind == "weight":
-                base = self.listing.bind(_path_name(step.detail), "address", step.detail, "_at").removesuffix("_at")
+                base = self.schedule.bind(_path_name(step.detail), "address", step.detail)
                 self._layouts[step] = Layout(base, dense_strides(step.shape))
             else:
                 self._layouts[step] = self._view_layout(step) or self._copied(self._as_made(step), step.shape)
@@ -127,67 +135,61 @@ class _Writer:
     def _view_layout(self, step: Step) -> Layout | None:
         return viewed(step, self.layout(step.args[0])) if self.keep_layouts and step.kind in VIEWS else None
 
-    def _copied(self, tensor: str, shape: Dims) -> Layout:
+    def _copied(self, tensor: Var, shape: Dims) -> Layout:
         """It costs nothing where the tensor turns out to be contiguous."""
-        base = self.listing.once(f"{tensor}.contiguous()")
+        base = self._once("{}.contiguous()", tensor)
         if base not in self._addressed:
             self._addressed.add(base)
-            self.listing.add(f"{base}_at = {base}.data_ptr()", f"{base}_at")
+            self.schedule.add(schedule.ReadAddress(base))
         return Layout(base, dense_strides(shape))
 
-    def _address(self, step: Step, layout: Layout) -> str:
+    def _address(self, step: Step, layout: Layout) -> Address:
         assert step.dtype is not None
-        return f"{layout.base}_at" + (f" + {self._size(layout.offset * step.dtype.itemsize)}" if layout.offset else "")
+        return Address(layout.base, self._size(layout.offset * step.dtype.itemsize))
 
-    def _size(self, dim: Dim) -> str:
+    def _size(self, dim: Dim) -> Any:
+        """A compound size is computed once, into a variable."""
         dim = plain(dim)
-        return str(dim) if isinstance(dim, int | sympy.Symbol) else self.listing.once(dim_text(dim), "n")
+        return dim if isinstance(dim, int | sympy.Symbol) else self.schedule.once(Call("{}", (dim,)), is_size=True)
 
-    def _dense(self, step: Step, shape: Dims | None = None) -> str:
+    def _dense(self, step: Step, shape: Dims | None = None) -> Address:
         """The address of the step's value as a contiguous tensor, of `shape` where it may broadcast to that."""
         if shape is not None and not same_shape((1,) * (len(shape) - len(step.shape)) + step.shape, shape):
-            spread = self.listing.once(f"{self.name(step)}.expand({self._text(shape)})")
-            return self._address(step, self._copied(spread, shape))
+            return self._address(step, self._copied(self._once("{}.expand({})", self.variable(step), shape), shape))
         layout = self.layout(step)
         if not is_dense(step.shape, layout.strides):
-            layout = self._copied(self.name(step), step.shape)
+            layout = self._copied(self.variable(step), step.shape)
         return self._address(step, layout)
 
-    def _strided(self, step: Step) -> tuple[str, Dims]:
+    def _strided(self, step: Step) -> tuple[Address, Dims]:
         """An address and strides, the last of which is 1."""
         layout = self.layout(step)
         if layout.strides[-1] != 1:
-            layout = self._copied(self.name(step), step.shape)
+            layout = self._copied(self.variable(step), step.shape)
         return self._address(step, layout), layout.strides
 
-    def _allocate(self, step: Step, strides: Dims | None = None) -> str:
+    def _allocate(self, step: Step, strides: Dims | None = None) -> Address:
         assert step.dtype is not None
-        name, shape = self.listing.fresh(), self._text(step.shape)
-        made = f"empty({shape}" if strides is None else f"empty_strided({shape}, {self._text(strides)}"
-        text = f"{name} = torch.{made}, dtype={step.dtype})\n{name}_at = fresh_address({name})"
-        self.listing.add(text, name, f"{name}_at", nbytes=dim_text(math.prod(step.shape) * step.dtype.itemsize))
-        self._names[step] = name
-        self._layouts[step] = Layout(name, strides or dense_strides(step.shape), is_buffer=True)
-        return f"{name}_at"
+        tensor = self._variables[step] = self.schedule.fresh()
+        self.schedule.add(schedule.Allocate(tensor, step.shape, strides, step.dtype))
+        self._layouts[step] = Layout(tensor, strides or dense_strides(step.shape), is_buffer=True)
+        return Address(tensor)
 
-    def _operands(self, steps: tuple[Step, ...], roles: Any, space: Dims, first: int = 0) -> dict[str, str]:
+    def _operands(self, steps: tuple[Step, ...], roles: Any, space: Dims, first: int = 0) -> dict[str, Address]:
         """Addresses, by the names of a formula's parameters."""
         return {
             f"{kind}{place}": self._dense(step, space if kind == "element" else None)
             for place, (step, (kind, _)) in enumerate(zip(steps, roles[first:], strict=True), first)
         }
 
-    def _call(self, labels: tuple[str, ...], function: str, *arguments: Any) -> None:
-        texts = [
-            one if isinstance(one, str) else repr(one) if isinstance(one, float) else self._size(one)
-            for one in arguments
-        ]
+    def _call(self, labels: tuple[str, ...], function: Var, *arguments: Any) -> None:
+        args = tuple(self._size(one) if isinstance(one, sympy.Expr) else one for one in arguments)
         self.calls.update(labels)
-        self.listing.add(f"{function}({', '.join(texts)})")
+        self.schedule.add(schedule.KernelCall(function, args))
 
     # Kernel calls. Each line of arguments follows the kernel's C++ signature.
 
-    def product(self, step: Step) -> None:
+    def gemm(self, step: Step) -> None:
         product, x = step.detail, step.args[0]
         assert x.dtype is not None
         spec, fields = self.kernels.product(product, x.dtype, step.shape[-1]), []
@@ -196,8 +198,8 @@ class _Writer:
             fields = [operands[field.value.removesuffix(".data_ptr()")] for field in folded.fields]
         owners = [path[:-1] or path for path in product.weights]
         words = "_".join([_path_name(owners[0]), *(str(path[-1]) for path in owners[1:3])])
-        arguments = (self._dense(x), math.prod(x.shape[:-1]), "threads", self._allocate(step), *fields)
-        self._call(product.labels, self.listing.bind(words, "product", spec), *arguments)
+        arguments = (self._dense(x), math.prod(x.shape[:-1]), THREADS, self._allocate(step), *fields)
+        self._call(product.labels, self.schedule.bind(words, "product", spec), *arguments)
 
     def rows(self, step: Step) -> None:
         formula, plan = step.detail, row_plan(step.detail)
@@ -206,9 +208,9 @@ class _Writer:
         addresses |= {plan.results[output.args[1]]: self._allocate(output) for output in self.users[step]}
         self._call(
             (formula.label,),
-            self.listing.bind(f"run_{spec['function'].removesuffix('_rows')}", "kernel", spec),
+            self.schedule.bind(f"run_{spec['function'].removesuffix('_rows')}", "kernel", spec),
             *(addresses[tensor] for tensor in plan.stages[0].tensors),
-            *(math.prod(step.shape[:-1]), step.shape[-1], "threads", 0, False),
+            *(math.prod(step.shape[:-1]), step.shape[-1], THREADS, 0, False),
         )
 
     def attend(self, step: Step) -> None:
@@ -222,22 +224,22 @@ class _Writer:
         scale = q.shape[3] ** -0.5 if step.kwargs["scale"] is None else float(step.kwargs["scale"])
         self._call(
             (step.detail,),
-            self.listing.bind("run_attention", "kernel", spec),
+            self.schedule.bind("run_attention", "kernel", spec),
             *(*tensors, self._allocate(step, strides), *strides[:3], *masking),
             *(batch, heads, heads // k.shape[1], queries, k.shape[2], q.shape[3], size),
-            *(bool(step.kwargs["is_causal"]), scale, key_block, "threads"),
+            *(bool(step.kwargs["is_causal"]), scale, key_block, THREADS),
         )
 
     def _mask(self, mask: Step, scores: Dims) -> tuple[Any, ...]:
         if not equal(mask.shape[-1], scores[-1]):
-            self.listing.require(f"{dim_text(mask.shape[-1])} == {dim_text(scores[-1])}")
+            self._require("{} == {}", mask.shape[-1], scores[-1])
         (address, strides), missing = self._strided(mask), 4 - len(mask.shape)
         steps = [
             0
             if dim == 1
             else stride
             if equal(dim, full)
-            else self.listing.once(f"({dim} > 1) * {self._size(stride)}", "n")
+            else self.schedule.once(Call("({} > 1) * {}", (dim, self._size(stride))), is_size=True)
             for dim, stride, full in zip(
                 (1,) * missing + mask.shape, (0,) * missing + strides, scores[:3], strict=False
             )
@@ -250,12 +252,12 @@ class _Writer:
         address, (batch_stride, head_stride, token_stride, _) = self._strided(x)
         token_stride = batch_stride if length == 1 else token_stride
         if batch != 1 and not equal(batch_stride, length * token_stride):
-            address = self._address(x, self._copied(self.listing.once(f"{self.name(x)}.transpose(1, 2)"), x.shape))
+            address = self._address(x, self._copied(self._once("{}.transpose(1, 2)", self.variable(x)), x.shape))
             head_stride, token_stride = size, heads * size
         tables = [self._dense(table, (batch, 1, length, size)) for table in (cos, sin)]
         self._call(
             (step.detail,),
-            self.listing.bind("run_rope", "kernel", self.kernels.rope(step.detail, x.dtype)),
+            self.schedule.bind("run_rope", "kernel", self.kernels.rope(step.detail, x.dtype)),
             *(address, *tables, self._allocate(step, (length * size, batch * length * size, size, 1))),
-            *(1, heads, batch * length, size, 0, head_stride, token_stride, "threads", False),
+            *(1, heads, batch * length, size, 0, head_stride, token_stride, THREADS, False),
         )

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kexp.compiler.ir import Dim, Graph, Step
 from kexp.compiler.passes.recognition import KNOWN, Match, match_op
-from kexp.compiler.printer import call_text, short_name
+from kexp.compiler.printer import Call, Var, call_text, short_name
 from kexp.compiler.shapes import equal
 from kexp.kernels import rowir
 from kexp.kernels.cpp.gemm.epilogue import Epilogue, trace_epilogue
@@ -51,12 +51,12 @@ class Formula:
 
     @staticmethod
     def of(members: Sequence[Step], roles: dict[Step, str], outputs: Sequence[Step], width: int) -> "Formula":
-        names = {step: f"{kind}{place}" for place, (step, kind) in enumerate(roles.items())}
-        lines = [f"def formula({', '.join(names.values())}):"]
+        names = {step: Var(f"{kind}{place}") for place, (step, kind) in enumerate(roles.items())}
+        lines = [f"def formula({', '.join(variable.name for variable in names.values())}):"]
         for place, step in enumerate(members):
-            lines.append(f"    value{place} = {call_text(step, names.__getitem__)}")
-            names[step] = f"value{place}"
-        lines.append(f"    return {', '.join(names[step] for step in outputs)}")
+            lines.append(f"    value{place} = {call_text(Call.of(step, names.__getitem__))}")
+            names[step] = Var(f"value{place}")
+        lines.append(f"    return {', '.join(names[step].name for step in outputs)}")
         operands = tuple((kind, step.dtype) for step, kind in roles.items() if step.dtype)
         spelled = tuple(dict.fromkeys(short_name(step.function) for step in members))
         return Formula("\n".join(lines), operands, width, spelled)
