@@ -16,7 +16,7 @@ _PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Unbindable(Exception):
-    """A flat forward cannot serve this model as it is now. The message is counted as the reason."""
+    """A flat forward cannot run on this model in its current state. The message is the fallback reason."""
 
 
 class Binder:
@@ -27,7 +27,7 @@ class Binder:
         self.copies: list[packed.Copy] = []
 
     def address(self, *tensors: torch.Tensor) -> int:
-        """Of the tensors' elements, in order and one tensor after another."""
+        """Return a pointer to the tensors' elements, contiguous and concatenated; copy them if needed."""
         if len(tensors) == 1 and tensors[0].is_contiguous():
             return tensors[0].data_ptr()
         return self._required("contiguous", tensors, _concatenate)
@@ -39,7 +39,7 @@ class Binder:
         weights: Sequence[torch.Tensor],
         biases: Sequence[torch.Tensor],
     ) -> Callable[..., None]:
-        """`product(x, rows, threads, out, *operands)`, where tensors are given by their addresses."""
+        """Bind a GEMM kernel as `product(x, rows, threads, out, *operands)`; tensors are passed as pointers."""
         k_axis = 0 if spec["transposed"] else 1
         n, k = sum(weight.shape[1 - k_axis] for weight in weights), weights[0].shape[k_axis]
         if not (n and k):
@@ -49,7 +49,7 @@ class Binder:
         run, fixed = native.function(library, spec["function"]), (n, k, n_stride, k_stride, *spec["blocking"])
 
         def product(x: int, rows: int, threads: int, *rest: int) -> None:
-            if rows:  # the kernel divides by them
+            if rows:  # the kernel divides by the row count
                 run(x, weight_at, rows, *fixed, threads, bias_at, *rest)
 
         return product
@@ -57,9 +57,9 @@ class Binder:
     def _weight(
         self, library: ctypes.CDLL, spec: Mapping[str, Any], weights: Sequence[torch.Tensor]
     ) -> tuple[int, ...]:
-        """The address, and the strides along N and K. Strides of zero say that it is packed."""
+        """Return the weight's pointer and its strides along N and K. Zero strides mean that it is packed."""
         pack = functools.partial(_pack, library, spec["transposed"])
-        # The size of one step of a panel tells the instruction sets apart. The dtype is stamped on each copy.
+        # The packed size of a 1x1 weight identifies the instruction set. The dtype is in each copy's stamps.
         format = ("panels", spec["tile"], _PackedSize(("packed_size", library))(1, 1), spec["transposed"])
         strides = weights[0].stride()
         if len(weights) > 1 or 1 not in strides:

@@ -1,4 +1,4 @@
-"""A bundle: a folder of promoted kernels, with a manifest that says which serves which shape."""
+"""A bundle: a folder of promoted kernels, with a manifest that maps shapes to kernels."""
 
 import hashlib
 import inspect
@@ -21,7 +21,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class BundleError(Exception):
-    """The bundle is missing or damaged, or is not for this use."""
+    """The bundle is missing, damaged or of the wrong kind, or cannot be applied to this model."""
 
 
 def file_hash(path: Path) -> str:
@@ -29,7 +29,7 @@ def file_hash(path: Path) -> str:
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
-    """The manifest, once every file that it lists is seen to be whole."""
+    """Return the manifest, after checking the hash of every file that it lists."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
         if manifest["format"] > FORMAT:
@@ -47,7 +47,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
 
 
 def load(bundle: str | os.PathLike[str]) -> Kernel:
-    """A function with the op's signature.
+    """Load an op's bundle as a function with the op's signature.
 
     A call goes to the kernel of the nearest tuned shape. It goes to eager where eager was the best at that shape, and
     for any other dtype or device, under autocast, and when a gradient is needed.
@@ -64,7 +64,7 @@ def load(bundle: str | os.PathLike[str]) -> Kernel:
 
 
 def _with_own_weights(kernel: Kernel, eager: Any, manifest: dict[str, Any]) -> Kernel:
-    """For a problem's bundle: the weights that a call leaves out are the problem's own."""
+    """For a problem's bundle: fill in the weights that a call omits with the problem's own."""
     dtype, names = getattr(torch, manifest["dtype"]), list(inspect.signature(eager).parameters)
     own = [each.to(manifest["device"], dtype if each.is_floating_point() else None) for each in eager.own_weights]
     inputs = len(names) - len(own)
@@ -111,7 +111,7 @@ def by_shape(tuned: dict[Shapes, Kernel]) -> Kernel:
 
 
 def _distance(left: Shapes, right: Shapes) -> float:
-    """In doublings of each tensor's size and of its width."""
+    """Sum, over the tensors, the absolute log2 ratios of their element counts and of their last dimensions."""
     return sum(
         abs(math.log2((math.prod(ours[axes]) + 1) / (math.prod(theirs[axes]) + 1)))
         for ours, theirs in zip(left, right, strict=False)

@@ -11,7 +11,7 @@ import torch
 from kexp.runtime.flat import is_plain, rebuild
 from kexp.runtime.guards.code import LITERALS
 
-MAX_GRAPHS = 8  # of one forward, since each keeps its inputs and outputs. Later shapes run the forward itself.
+MAX_GRAPHS = 8  # per forward, since each holds static inputs and outputs. Further shapes run without a graph.
 
 
 @dataclass
@@ -39,7 +39,7 @@ _streams: dict[torch.device, _Streams] = {}
 
 
 class Graphed:
-    """For a forward that reads no value on the host and changes no argument: its guards then follow from the key."""
+    """Needs a forward with no host reads and no argument mutation, so that `_key` decides its guards' outcome."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward, self._room = forward, MAX_GRAPHS
@@ -69,13 +69,13 @@ class Graphed:
                 try:
                     self._captures[key] = self._record(tensors, arguments, rest)
                     self._room -= 1
-                except Exception as error:  # whatever torch or a promoted kernel did that a graph cannot hold
+                except Exception as error:  # torch or a promoted kernel did something that cannot be captured
                     self._room = 0
                     warnings.warn(f"A flat forward runs without a CUDA graph: {error}".splitlines()[0], stacklevel=2)
         return key in self._captures
 
     def _record(self, tensors: dict[int, torch.Tensor], arguments: dict[str, Any], rest: Any) -> _Capture:
-        """`torch.cuda.graph` would empty the allocator's cache, and leave its stream current after a failure."""
+        """Avoids `torch.cuda.graph`, which empties the allocator's cache and leaves its stream current on failure."""
         device = next(iter(tensors.values())).device
         current = torch.cuda.current_stream(device)
         streams = _streams.get(device) or _streams.setdefault(device, _Streams(torch.cuda.Stream(device), current))
@@ -85,7 +85,7 @@ class Graphed:
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(streams.side):
             copies: dict[Any, Any] = {identity: _with_same_strides(tensor) for identity, tensor in tensors.items()}
             kept, graph = _cloned(arguments, copies), torch.cuda.CUDAGraph()
-            self._forward(kept, *rest)  # libraries allocate a workspace when they first meet a stream
+            self._forward(kept, *rest)  # warm-up: libraries allocate a workspace on first use of a stream
             streams.side.synchronize()
             pool = next((capture.graph.pool() for capture in self._captures.values()), None)
             graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads may go on using the GPU
@@ -97,7 +97,7 @@ class Graphed:
 
 
 def _key(value: Any, tensors: dict[int, torch.Tensor]) -> Any:
-    """All of a call but the values in its tensors, which are collected. Any other object makes the forward miss."""
+    """Key a call by all but its tensors' values, and collect the tensors. Other objects fail the forward's guards."""
     if is_plain(value):
         tensors[id(value)] = value
         needs_gradient = value.requires_grad and torch.is_grad_enabled()
@@ -110,7 +110,7 @@ def _key(value: Any, tensors: dict[int, torch.Tensor]) -> Any:
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor without the axes along which it is expanded, since torch refuses to write to those."""
+    """Return a view with expanded (stride 0) axes cut to size 1, since torch refuses to write to those."""
     sizes = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(sizes, tensor.stride())
 
@@ -122,7 +122,7 @@ def _with_same_strides(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _cloned(value: Any, copies: dict[Any, Any]) -> Any:
-    """A copy of whatever a flat forward can build. Its tensors keep their strides, and share memory as they did."""
+    """Deep-copy any value that a flat forward can build, preserving tensors' strides and storage sharing."""
     if isinstance(value, (*LITERALS, type)):
         return value
     if id(value) not in copies:

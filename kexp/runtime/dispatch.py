@@ -1,4 +1,4 @@
-"""Runs a module through its flat forwards, and through its own code wherever a guard misses."""
+"""Runs a module through its flat forwards, and falls back to its original code when a guard fails."""
 
 import functools
 import importlib
@@ -30,7 +30,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments, however they were passed. Those beyond `names` go by their position."""
+    """Map a call's arguments to names. Positional ones beyond `names` are keyed by their index."""
     if len(args) > len(names):
         names = [*names, *map(str, range(len(names), len(args)))]
     return dict(zip(names, args, strict=False), **kwargs)
@@ -38,13 +38,13 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 
 @dataclass(eq=False)
 class AppliedModel:
-    """What the regions of one model have in common."""
+    """State shared by all the regions of one model."""
 
     kernels: dict[str, Any]  # a library for each C++ file, and a function for each other entry
     forward: Callable[[str], Callable[..., Any]]  # by file
-    owner: packed.Owner  # of the copies of weights
+    owner: packed.Owner  # owns the packed weights
     regions: list["Dispatcher"] = field(default_factory=list)
-    scratch: list[Scratch] = field(default_factory=list)  # not in use now
+    scratch: list[Scratch] = field(default_factory=list)  # free buffers
     fallbacks: Counter[str] = field(default_factory=Counter)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -74,7 +74,7 @@ os.register_at_fork(after_in_child=_unlock_after_fork)
 
 @dataclass(eq=False)
 class FlatForward:
-    """One flat forward: for one set of argument names, and one way through the original code."""
+    """One flat forward, specialised to one set of argument names and one control-flow path."""
 
     file: str
     bound: Sequence[Sequence[Any]]
@@ -88,7 +88,7 @@ class FlatForward:
 class _State:
     snapshot: Snapshot
     weights: WeightGuard
-    ready: dict[FlatForward, Callable[..., Any] | str] = field(default_factory=dict)  # or why it cannot be
+    ready: dict[FlatForward, Callable[..., Any] | str] = field(default_factory=dict)  # or why binding failed
     prefetch: Callable[[], Any] | None = None
 
     def changed(self) -> bool:
@@ -146,7 +146,7 @@ class Dispatcher:
                 continue
             try:
                 result = forward(arguments, scratch, torch.get_num_threads())
-            except Exception as error:  # nothing is written yet, so the original code can serve, or raise it properly
+            except Exception as error:  # nothing is mutated yet, so the original code can run, or raise it properly
                 if _is_out_of_memory(error):
                     shared.owner.short_of_memory = True
                     return self._fall_back(OUT_OF_MEMORY)
@@ -176,7 +176,7 @@ class Dispatcher:
 
     def _renew(self, stale: _State | None) -> _State:
         with self.shared.lock:
-            if stale is not None:  # regions that are not called must let go of the old weights too
+            if stale is not None:  # other regions must release the old weights too, even if never called again
                 for region in self.shared.regions:
                     if region.state is not None and region.state.changed():
                         region.state = None
@@ -186,7 +186,7 @@ class Dispatcher:
             return self.state
 
     def _snapshot(self) -> Snapshot:
-        """While one guard goes on failing, as on a counter, the others are neither evaluated nor watched."""
+        """While one guard keeps failing, such as one on a counter, skip evaluating and watching the others."""
         if self.failed is not None:
             snapshot = Snapshot(self.module, self.guards.only(self.failed))
             if snapshot.failed is not None and snapshot.is_static:
@@ -206,7 +206,7 @@ class Dispatcher:
             return state.ready[variant]
 
     def _bind_all(self, state: _State, variant: FlatForward) -> tuple[Any, ...]:
-        for _ in range(2):  # finding an uncounted edit drops all copies, among them those that were bound before it
+        for _ in range(2):  # an unversioned weight edit drops all copies, even those already bound, so retry
             binder = Binder(self.shared.owner)
             bound = tuple(self._bind(state, binder, *entry) for entry in variant.bound)
             if all(copy.cached for copy in binder.copies):

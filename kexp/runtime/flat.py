@@ -1,4 +1,4 @@
-"""What generated forwards use while they run, beside torch and their kernels."""
+"""Runtime support functions that generated forwards call, besides torch and their kernels."""
 
 import ctypes
 import itertools
@@ -12,7 +12,7 @@ import torch
 from kexp.runtime.guards.describe import PLAIN_TENSORS
 
 MAX_KEPT_BYTES = 256 << 20  # one very large call should not hold its memory for ever
-MAPPED_BYTES = 32 << 20  # from this size on, glibc asks the system for new pages every time
+MAPPED_BYTES = 32 << 20  # from this size on, glibc maps fresh pages for every allocation
 EMPTY = "no kernel takes an empty tensor"
 _HAS_NAMES = hasattr(torch.Tensor, "has_names")  # torch 2.13 has no named tensors
 
@@ -22,7 +22,7 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a tensor whose values are what a kernel would read at its address."""
+    """Whether it is an ordinary strided tensor, whose values a kernel can read from its data pointer."""
     return (
         type(value) in PLAIN_TENSORS
         and value.layout is torch.strided
@@ -32,7 +32,7 @@ def is_plain(value: Any) -> bool:
 
 
 def _has_address(tensor: torch.Tensor) -> bool:
-    """Neither a lazy tensor of zeros has one, nor one whose storage was freed, as sharded training does."""
+    """False for a lazy zero tensor, and for one whose storage was freed, as in sharded training."""
     try:
         return tensor.untyped_storage().data_ptr() != 0
     except RuntimeError:
@@ -50,7 +50,7 @@ def fits(value: Any, dtype: torch.dtype, rank: int, device: torch.device) -> boo
 
 
 def is_row_major(tensor: torch.Tensor) -> bool:
-    """Whether its axes lie in memory in their own order, with or without gaps."""
+    """Whether its strides decrease from the first axis to the last; gaps are allowed."""
     if tensor.is_contiguous():
         return True
     strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
@@ -62,7 +62,7 @@ def exactly(value: Any, expected: Any) -> bool:
 
 
 def served(kernel: Callable[..., Any], *args: Any) -> Any:
-    """A kernel that does not cover the call makes the whole forward miss."""
+    """Call a kernel; if it returns NotImplemented, raise, so that the whole forward falls back."""
     result = kernel(*args)
     if result is NotImplemented:
         raise NotImplementedError
@@ -70,7 +70,7 @@ def served(kernel: Callable[..., Any], *args: Any) -> Any:
 
 
 def fresh_address(tensor: torch.Tensor) -> int:
-    """Of a tensor that a kernel is about to fill. A large one gets huge pages, and so a 512th of the page faults."""
+    """Return an output's data pointer; request huge pages from 32 MiB, for 512 times fewer page faults."""
     address, nbytes = tensor.data_ptr(), tensor.nbytes
     if not nbytes:
         raise ValueError(EMPTY)
@@ -81,7 +81,7 @@ def fresh_address(tensor: torch.Tensor) -> int:
 
 
 def edited(function: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """An in-place operation done on a copy, so that every value of a flat forward is written once."""
+    """Apply an in-place operation to a copy, so that every value of a flat forward is written once."""
     strides = tensor.stride()
     copy = tensor.clone() if 0 in strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
     function(copy, *args, **kwargs)
@@ -93,7 +93,7 @@ def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def as_inference(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, as a forward that runs under `torch.inference_mode()` returns it."""
+    """Return an inference tensor on the same storage, as a forward under `torch.inference_mode()` would."""
     if tensor.is_inference():
         return tensor
     with torch.inference_mode():
@@ -103,13 +103,13 @@ def as_inference(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Rotary embedding, where no kernel takes its place."""
+    """Rotary embedding in eager, used where no kernel replaces it."""
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat((-second, first), -1) * sin
 
 
 def rebuild(cls: Any, attributes: dict[str, Any], items: dict[Any, Any] | None = None) -> Any:
-    """An object as the original forward left it, without running its constructor again."""
+    """Recreate an object from its attributes and items, without running its constructor."""
     made = cls.__new__(cls)
     vars(made).update(attributes)
     if items:
@@ -120,7 +120,7 @@ def rebuild(cls: Any, attributes: dict[str, Any], items: dict[Any, Any] | None =
 
 
 class Scratch:
-    """Memory for the values that only kernels see. One call has it at a time, and the next finds it still mapped."""
+    """Buffers for intermediates that only kernels use. One call owns them at a time, and the next reuses them."""
 
     def __init__(self) -> None:
         self._slots: dict[int, tuple[int, int, torch.Tensor]] = {}

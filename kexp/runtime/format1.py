@@ -1,7 +1,7 @@
-"""The guards of a model's bundle of format 1. They name what a source mentions, in words that must never change.
+"""Guards for model bundles of format 1, based on the names in the source. Their descriptions must never change.
 
-Such a bundle does not say which code ran. So all that its modules' code may reach by name is guarded too, as it is when
-the bundle is applied.
+Such a bundle does not record which code ran. So everything that its modules' code can reach by name is guarded too,
+against its value at the time the bundle is applied.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ class Reader:
 
 
 def mend(plan: Mapping[str, Any]) -> None:
-    """Changes the contents of regions.json where its forwards would be wrong."""
+    """Patch the loaded regions.json where format 1's forwards would be wrong."""
     for region in plan["regions"].values():
         region["variants"] = [number for number in region["variants"] if _is_sound(plan["variants"][number])]
     for variant in plan["variants"]:
@@ -90,7 +90,7 @@ def _is_sound(variant: Mapping[str, Any]) -> bool:
 
 
 def with_keys(attention: Callable[..., None]) -> Callable[..., None]:
-    """The kernel divides by the number of keys, which a forward of format 1 does not check."""
+    """Reject an empty key sequence: the kernel divides by its length, and format 1 forwards do not check it."""
 
     def checked(*args: Any) -> None:
         if args[KEYS_ARGUMENT] <= 0:
@@ -101,13 +101,13 @@ def with_keys(attention: Callable[..., None]) -> Callable[..., None]:
 
 
 def _methods(cls: type) -> list[str]:
-    """Those that the model's author wrote, which an attribute of the instance could hide."""
+    """List the methods from unversioned (user) code, which an instance attribute could shadow."""
     found = {name: value for base in cls.__mro__ for name, value in vars(base).items() if name != "forward"}
     return [name for name, value in found.items() if isinstance(value, FunctionType) and _is_unversioned(value)]
 
 
 def _reachable(module: nn.Module) -> Iterator[tuple[AttrPath, Any]]:
-    """The functions, classes and constants that the module's forward names, those that they name, and so on."""
+    """Yield the functions, classes and constants that the module's forward refers to by name, transitively."""
     values, seen = Values(module), set[Any]()
     waiting: list[tuple[AttrPath, Sequence[str]]] = [((("type",),), ["forward"])]
     for attr_path, names in waiting:
@@ -144,7 +144,7 @@ def _function_steps(function: FunctionType, is_method: bool) -> list[Key]:
 
 
 def _steps(value: Any, names: Sequence[str]) -> list[Key]:
-    """To the parts of a value that code with these names may read."""
+    """Return the path steps to the parts of `value` that code using these names may read."""
     if isinstance(value, type):
         wanted = [name for name in names if name == "forward" or not is_library(value.__module__)]
         return [("definitions", name) for name in wanted if hasattr(value, name) and not name.startswith("__")]
@@ -164,11 +164,11 @@ def _is_code(value: Any) -> bool:
     return inspect.isroutine(value) or isinstance(value, ModuleType)
 
 
-# The words of format 1
+# Format 1's descriptions of values
 
 
 def _describe(value: Any) -> str:
-    """One level of a value, in words that are the same in every process."""
+    """Describe a value without recursing into it, with the same text in every process."""
     if value is ABSENT:
         return "absent"
     if isinstance(value, (*LITERALS, numbers.Number, enum.Enum)):
@@ -191,7 +191,7 @@ def _describe(value: Any) -> str:
 
 
 def _code_marks(code: Any) -> str:
-    """Of a class or a function: its package's version, and the constants and the source of what it runs."""
+    """Fingerprint a class or function: its package's version, and the constants and source of what it runs."""
     if _package(code) == "torch":  # what its modules compute does not change between releases
         return ""
     functions = _reached(code)
@@ -204,7 +204,7 @@ def _code_marks(code: Any) -> str:
 
 
 def _agrees(now: str, then: str) -> bool:
-    """Whether two descriptions are of the same. Source can be compared only where both processes could find it."""
+    """Whether two descriptions match. Source hashes are compared only if both processes found the source."""
     if (SOURCE_MARK in now) != (SOURCE_MARK in then):
         return now.partition(SOURCE_MARK)[0] == then.partition(SOURCE_MARK)[0]
     return now == then
@@ -219,9 +219,9 @@ def _version(code: Any) -> Any:
 
 
 def _reached(code: Any) -> list[FunctionType]:
-    """A function or a class's forward, and the functions and methods that it names, and so on.
+    """Return a function or a class's forward, and the functions and methods that it names, transitively.
 
-    Those of a package with a version are left out: how it wraps them may depend on what else is installed.
+    Those of a versioned package are left out: how it wraps them may depend on what else is installed.
     """
     bases = code.__mro__ if isinstance(code, type) else ()
     found = [first] if (first := _function(getattr(code, "forward", None) if bases else code)) else []
@@ -257,7 +257,7 @@ def _is_watched(value: Any) -> bool:
 
 
 def _enclosed(code: Any) -> dict[str, Any]:
-    """What tells two closures of one function apart."""
+    """Return a closure's free variables, which distinguish two closures of one function."""
     values = {}
     if function := _function(code):
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -268,7 +268,7 @@ def _enclosed(code: Any) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _names(code: CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it reads, and all its names, in an order that is the same in every version of Python."""
+    """Return the globals that the code reads and all its names, sorted so that Python versions agree."""
     inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     read = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"}
     return sorted(read.union(*(one[0] for one in inner))), sorted(set(code.co_names).union(*(one[1] for one in inner)))

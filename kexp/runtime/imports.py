@@ -1,4 +1,4 @@
-"""Imports a user's file with the modules beside it, apart from every other user's file.
+"""Imports a user's file and its sibling modules, isolated from every other user's file.
 
 Each load is a package of its own, and `import helper` inside it means that package's `helper`. So two kernels that
 each have a `helper.py` never meet, even if they import it late, and `sys.path` stays as it was.
@@ -26,10 +26,10 @@ _earlier: dict[str, ModuleType] = {}
 
 
 def import_local(root: Path, file: str, sizes: Mapping[str, Any] | None = None) -> ModuleType:
-    """Runs `root / file`, in its own folder. Where it assigns a name in `sizes`, that value is bound instead.
+    """Run `root / file` from its own folder. A top-level assignment to a name in `sizes` binds that value instead.
 
-    Each call gives a new module, but for a file that can run only once in a process: torch refuses to register an
-    operator again, and builds an extension again whenever another of its name was loaded in between.
+    Each call returns a new module, except for a file that can run only once per process: torch refuses to register an
+    operator twice, and rebuilds an extension whenever another of the same name was loaded in between.
     """
     key = repr((root.resolve(), file, sizes))
     if key in _earlier and vars(_earlier[key])["__builtins__"]["__import__"].builds_extension:
@@ -69,7 +69,7 @@ def _run(root: Path, file: str, sizes: Mapping[str, Any] | None) -> ModuleType:
 
 
 def located(error: BaseException, limit: int = 400) -> str:
-    """The error, with the last place in a user's file that it passed."""
+    """Format an error with the innermost line of a user's file in its traceback."""
     places = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -79,7 +79,7 @@ def located(error: BaseException, limit: int = 400) -> str:
 
 
 def _inside(root: Path) -> dict[str, str]:
-    """What the user's code has put on `sys.path` from its own folders, and where each entry leads."""
+    """Map each `sys.path` entry that points inside `root` to its resolved folder."""
     return {entry: str(folder) for entry in sys.path if (folder := Path(entry).resolve()).is_relative_to(root)}
 
 
@@ -110,7 +110,7 @@ class _LocalImport:
 
 
 class _Pinned(ChainMap[str, Any]):
-    """A module's namespace in which some names take a given value, so that sizes derived from them follow."""
+    """A module namespace that overrides assignments to some names, so that sizes derived from them change too."""
 
     def __init__(self, namespace: dict[str, Any], sizes: Mapping[str, Any]) -> None:
         super().__init__(namespace)
@@ -123,7 +123,7 @@ class _Pinned(ChainMap[str, Any]):
 
 class _Loader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType, sizes: Mapping[str, Any] | None = None) -> None:
-        """Compiles the text: the usual way would drop bytecode into a folder whose files are hashed."""
+        """Compile from source, since the default loader would write bytecode into a folder whose files are hashed."""
         namespace = vars(module)
         namespace["__builtins__"] = vars(sys.modules[self.name.partition(".")[0]])["__builtins__"]
         code = compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)

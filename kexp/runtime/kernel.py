@@ -33,7 +33,7 @@ def _run_module(path: Path, text: bytes) -> ModuleType:
     module = util.module_from_spec(spec)
     sys.modules[spec.name] = module  # dataclasses, Triton and torch.compile look a function's module up there
     try:
-        # Compiled from the text: the import system would drop bytecode into a folder whose files are hashed.
+        # Compiled from the text: the import system would write bytecode into a folder whose files are hashed.
         exec(compile(text, path, "exec"), module.__dict__)
     except BaseException:
         del sys.modules[spec.name]
@@ -42,7 +42,7 @@ def _run_module(path: Path, text: bytes) -> ModuleType:
 
 
 def guard(kernel: Kernel, dtype: torch.dtype, device: str) -> Kernel:
-    """Returns `NotImplemented` in place of any call of a kind that validation did not cover."""
+    """Wrap a kernel to return `NotImplemented` for any kind of call that validation did not cover."""
 
     def guarded(*args: Any) -> Any:
         for arg in args:
@@ -60,7 +60,7 @@ def guard(kernel: Kernel, dtype: torch.dtype, device: str) -> Kernel:
 
 
 def with_fallback(kernel: Kernel, eager: Kernel) -> Kernel:
-    """A function with eager's signature that calls `kernel`, and eager wherever that declines."""
+    """Return a function with eager's signature that calls `kernel`, or eager if that returns `NotImplemented`."""
     signature = inspect.signature(eager)
 
     def call(*args: Any, **kwargs: Any) -> Any:

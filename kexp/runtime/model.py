@@ -28,7 +28,7 @@ class Handle:
 
     @property
     def calls(self) -> dict[str, int]:
-        """How many calls flat forwards served, by the module's path. The model's own path is empty."""
+        """How many calls ran a flat forward, by module path. The root module's path is empty."""
         served = Counter[str]()
         for region, variant in self._variants():
             served[region.path] += variant.calls
@@ -44,7 +44,7 @@ class Handle:
 
     @property
     def fallbacks(self) -> dict[str, int]:
-        """How often a region ran its original code, by reason. The regions inside it may still have served."""
+        """How often a region ran its original code, by reason. Regions nested in it may still have run compiled."""
         return dict(self._shared.fallbacks)
 
     @property
@@ -58,14 +58,14 @@ class Handle:
         return sum(scratch.nbytes for scratch in list(self._shared.scratch))
 
     def refresh(self) -> None:
-        """Forgets the packed copies. Call it after a sparse edit that torch does not count, as through `.data`."""
+        """Drop the packed copies. Call it after a sparse edit that bypasses the version counter, as `.data` does."""
         weights = (weight for region in self._shared.regions for weight in region.module.parameters())
-        packed.refresh(weight for weight in weights if not nn.parameter.is_lazy(weight))  # others' copies are stale too
+        packed.refresh(weight for weight in weights if not nn.parameter.is_lazy(weight))  # other bundles' copies too
         self._shared.owner.short_of_memory = False
         self._shared.release()
 
     def undo(self) -> None:
-        """Gives the model its own code back, and frees what kexp held."""
+        """Restore the model's original forwards, and free the memory that kexp held."""
         for override in self._overrides:
             override.remove()
         self._shared.release()
@@ -84,7 +84,7 @@ class Handle:
 def apply(model: nn.Module, bundle: str | os.PathLike[str], *, pack: bool = True) -> Handle:
     """Changes this one model in place, so that its calls go through the bundle's flat forwards and kernels.
 
-    With `pack=False`, weights are read where they lie, which is slower and saves most of their second copy.
+    With `pack=False`, weights are read in place, which is slower but avoids most of the memory for packed copies.
     """
     folder = Path(bundle).expanduser().resolve()
     manifest = read_manifest(folder, "model")
@@ -95,7 +95,7 @@ def apply(model: nn.Module, bundle: str | os.PathLike[str], *, pack: bool = True
 
 
 def structure(model: nn.Module) -> dict[str, str]:
-    """What tells one model from another, whatever the values, dtype and device of its weights."""
+    """Describe each module's class and parameter shapes. This identifies a model regardless of dtype and device."""
     found = {}
     for path, module in model.named_modules(remove_duplicate=False):
         shapes = {name: tuple(weight.shape) for name, weight in module._parameters.items() if weight is not None}
@@ -150,7 +150,7 @@ def _load_kernels(folder: Path, files: list[str]) -> dict[str, Any]:
 
 
 def _forwards(folder: Path) -> Callable[[str], Callable[..., Any]]:
-    """All are read now, since the folder may go away, and each is compiled on its first use."""
+    """Read all the forwards now, since the folder may be deleted later; compile each on first use."""
     texts = {f"forwards/{path.name}": path.read_bytes() for path in folder.glob("forwards/*.py")}
 
     @functools.cache

@@ -66,7 +66,7 @@ def cpu_features() -> frozenset[str]:
 
 
 def build(source: Path) -> Path:
-    """The library for this source and the headers beside it. Only the first call compiles."""
+    """Return the shared library for this source and the headers beside it, compiling it if it is not cached."""
     command = compiler()
     if command is None:
         raise BuildError(NO_COMPILER)
@@ -84,7 +84,7 @@ def build(source: Path) -> Path:
 
 @contextlib.contextmanager
 def reusing_loads() -> Iterator[None]:
-    """Inside, the same code is loaded once in a process. Nothing is ever unloaded, so new loads would pile up."""
+    """Within this context, identical code is loaded once per process. Nothing is unloaded, so loads would pile up."""
     token = _reusing.set(True)
     try:
         yield
@@ -93,7 +93,7 @@ def reusing_loads() -> Iterator[None]:
 
 
 def load_or_reuse(key: Hashable, load_anew: Callable[[], Loaded]) -> Loaded:
-    """Outside `reusing_loads` each load is a new one, so that the timer can sample the placement of code."""
+    """Outside `reusing_loads`, always load anew, so that the timer samples different code addresses."""
     if not _reusing.get():
         return load_anew()
     if key not in _loaded:
@@ -102,7 +102,7 @@ def load_or_reuse(key: Hashable, load_anew: Callable[[], Loaded]) -> Loaded:
 
 
 def load(source: Path) -> ctypes.CDLL:
-    """A copy of the library at a new place in memory, unless loads are being reused."""
+    """Load a fresh copy of the library at a new address, unless loads are being reused."""
     kept = _kept_path(source)
     return load_or_reuse(kept.name, lambda: _load_copy(source, kept))
 
@@ -117,7 +117,7 @@ def _load_copy(source: Path, kept: Path) -> ctypes.CDLL:
 
 
 def function(library: ctypes.CDLL, name: str) -> Callable[..., Any]:
-    """What the source declared with `KEXP_EXPORT(name)`. A call costs a tenth of one through ctypes."""
+    """Return the function declared with `KEXP_EXPORT(name)`. Its call overhead is a tenth of ctypes'."""
     return ctypes.PYFUNCTYPE(ctypes.py_object)((f"kexp_export_{name}", library))()
 
 

@@ -1,4 +1,4 @@
-"""Overrides `forward` on one module instance, in such a way that copies and pickles of the module are plain."""
+"""Overrides `forward` on one module instance, so that copies and pickles of the module do not get the override."""
 
 import functools
 import types
@@ -14,7 +14,7 @@ COPYING_METHODS = ("__reduce_ex__", "_replicate_for_data_parallel")
 
 
 def stand_in(module: nn.Module, function: Callable[..., Any]) -> types.MethodType:
-    """`function` as the module's forward, with the signature of its own, which `generate` and the like inspect."""
+    """Bind `function` as the module's forward, keeping the original signature, which `generate` and others inspect."""
     original = type(module).forward
     functools.update_wrapper(function, original).kexp_original = original  # type: ignore[attr-defined]
     function.__name__ = "forward"  # pickle stores a method by its name
@@ -22,7 +22,7 @@ def stand_in(module: nn.Module, function: Callable[..., Any]) -> types.MethodTyp
 
 
 def can_override(module: nn.Module) -> bool:
-    """False where copies could not be kept plain: `__copy__` is looked up on the class, and see `_plain`."""
+    """False if copies could not drop the override: `__copy__` is looked up on the class, and see `_plain`."""
     cls = type(module)
     has_slots = cls.__basicsize__ != nn.Module.__basicsize__
     return not (has_slots or hasattr(cls, "__copy__") or hasattr(cls, "__del__"))
@@ -34,7 +34,7 @@ def is_overridden(module: nn.Module) -> bool:
 
 
 class Override:
-    """`run(args, kwargs)` gets the module's calls, and returns NotImplemented to leave one to the module."""
+    """Routes the module's calls to `run(args, kwargs)`, which returns NotImplemented to use the original forward."""
 
     def __init__(self, module: nn.Module, run: Callable[..., Any]) -> None:
         self.module: nn.Module | None = module  # both are None once this is removed
@@ -47,7 +47,7 @@ class Override:
         vars(module).update(methods)
 
     def remove(self) -> None:
-        """Where someone has wrapped the forward since, it stays inside the wrapper and calls the original code."""
+        """Remove the override. If it has been wrapped since, it stays in the wrapper and calls the original code."""
         module, self.module, self.run = self.module, None, None
         if module is not None:
             self.restore(vars(module))
@@ -61,12 +61,12 @@ class Override:
                     del attributes[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As None: cloudpickle stores the forward with its closure, where a wrapper or an attribute refers to it."""
+        """Pickle as None: cloudpickle stores the forward's closure if a wrapper or an attribute refers to it."""
         return type(None), ()
 
 
 def _override_behind(method: Any) -> Override | None:
-    """A wrapper made with `functools.wraps` has the mark too, but is not what it wraps."""
+    """Return the override that owns a method. Ignores `functools.wraps` wrappers, which copy `kexp_override`."""
     function = getattr(method, "__func__", None)
     is_ours = isinstance(function, types.FunctionType) and function.__globals__ is globals()
     return getattr(function, "kexp_override", None) if is_ours else None
@@ -97,7 +97,7 @@ def _copying_method(name: str) -> Callable[..., Any]:
 
 
 def _plain(module: nn.Module) -> nn.Module:
-    """A short-lived twin without the overrides. It cannot have the module's slots, and must not run a `__del__`."""
+    """Return a temporary shallow copy without overrides. It cannot copy slots, and must not run a `__del__`."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))
     for name in ("forward", *COPYING_METHODS):

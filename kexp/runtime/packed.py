@@ -1,8 +1,8 @@
-"""The one cache of copies made from weights. A copy is used only while it is true, and is freed with its weight.
+"""The process-wide cache of packed weights. A copy is used only while up to date, and is freed with its weight.
 
-A copy is keyed by its owner, its format and its source tensors. The cache refers to no tensor, not even weakly, since
-`torch.utils.swap_tensors` refuses one that is referred to. It knows a tensor by its `__dict__`, which is swapped along
-with the data, and watches the storage.
+A copy is keyed by its owner, its format and its source tensors. The cache references no source tensor, not even weakly,
+since `torch.utils.swap_tensors` rejects a referenced tensor. It identifies a tensor by its `__dict__`, which is swapped
+along with the data, and watches the storage.
 
 Threads need no lock: at worst two pack the same weight, and each uses its own copy.
 """
@@ -31,7 +31,7 @@ _Key = tuple[Any, ...]  # the owner's number, the format, and the id of each sou
 
 @dataclass(frozen=True)
 class Packing:
-    """What the packed copies now alive have cost."""
+    """The memory and packing time of the live packed copies."""
 
     copies: int
     nbytes: int
@@ -39,7 +39,7 @@ class Packing:
 
 
 class _Identity:
-    """Holds a tensor's `__dict__`, so that no later tensor's has the same id."""
+    """Keeps a tensor's `__dict__` alive, so that its id cannot be reused."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._attributes = vars(tensor)
@@ -56,7 +56,7 @@ class _StorageRef(weakref.ref[torch.UntypedStorage]):
 class Copy:
     data: torch.Tensor
     stamps: list[tuple[Any, ...]]
-    lines: list[memoryview]  # in the sources' memory: to be read only while the stamps hold
+    lines: list[memoryview]  # views of the sources' memory: safe to read only while the stamps match
     sampled: bytes  # what the lines held when the copy was made
     sources: list[_Identity]
     storages: list[_StorageRef]
@@ -73,8 +73,8 @@ _numbers = itertools.count()
 class Owner:
     """One applied bundle's part of the cache.
 
-    Owners share no copy. So undoing one leaves the others whole, each timed arm has addresses of its own, and a format
-    need not name the kernels' version, which is the bundle's.
+    Owners share no copies. So undoing one leaves the others intact, each timed arm has its own addresses, and a format
+    need not include the kernels' version, which the bundle fixes.
     """
 
     def __init__(self, pack: bool) -> None:
@@ -96,7 +96,7 @@ class Owner:
         _drop_where(lambda key: key[0] == self.number)
 
     def run(self, kernel: Callable[..., Any], *args: Any) -> Any:
-        """Calls a kernel, and owns what its `PackedWeights` pack meanwhile."""
+        """Call a kernel, taking ownership of what its `PackedWeights` pack during the call."""
         token = _running.set(self)
         try:
             return kernel(*args)
@@ -108,7 +108,7 @@ _running: contextvars.ContextVar[Owner | None] = contextvars.ContextVar("running
 
 
 class PackedWeights:
-    """A kernel's way into the cache. Each instance is a format: the one that its `pack` makes."""
+    """A kernel's interface to the cache. Each instance is its own format: the layout that its `pack` produces."""
 
     def __init__(self, pack: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._pack = pack
@@ -120,7 +120,7 @@ class PackedWeights:
         owner = _running.get()
         copy = _copies.get((owner and owner.number, self._format, id(vars(weight))))
         if copy is not None and copy.stamps[0] == _stamp(weight) and b"".join(copy.lines) == copy.sampled:
-            return copy.data  # as `fetch` would, in half its time
+            return copy.data  # fast path: same result as `fetch`, in half the time
         del copy
         try:
             if (owner is None or owner.packs) and (copy := fetch(owner, self._format, (weight,), self._pack)):
@@ -136,16 +136,16 @@ class PackedWeights:
 def fetch(
     owner: Owner | None, format: Hashable, sources: Sequence[torch.Tensor], pack: Callable[..., torch.Tensor]
 ) -> Copy | None:
-    """`pack(*sources)`, from the cache if it is still true. None if a source must not be copied.
+    """Return `pack(*sources)`, from the cache if it is up to date. Return None if a source must not be copied.
 
-    That is so for an exempt one, and for one made in inference mode: torch counts no edit of it, however sparse.
+    That is one that is exempt, has been freed, or was made in inference mode and so has no version counter.
     """
     key = (owner and owner.number, format, *map(id, map(vars, sources)))
     copy = _copies.get(key)
     if copy is not None and copy.stamps == list(map(_stamp, sources)):
         if b"".join(copy.lines) == copy.sampled:
             return copy
-        if owner is not None:  # the same update may have changed other weights too faintly for their samples
+        if owner is not None:  # the same update may have changed other weights outside their sampled lines
             owner.clear()
     del copy
     _drop(key)  # frees the stale copy before another is made
@@ -155,7 +155,7 @@ def fetch(
 
 
 def report(weights: Iterable[torch.Tensor]) -> Packing:
-    """The copies that any kernel or applied bundle holds of these weights."""
+    """Total the cost of the copies of these weights, over all kernels and applied bundles."""
     wanted = {id(attributes): attributes for attributes in map(vars, weights)}.keys()
     held = [copy for key, copy in _copies.copy().items() if not wanted.isdisjoint(key[2:])]
     return Packing(len(held), sum(copy.data.nbytes for copy in held), sum(copy.elapsed_ns for copy in held))
@@ -169,7 +169,7 @@ def refresh(weights: Iterable[torch.Tensor]) -> None:
 
 
 def exempt(weights: Iterable[torch.Tensor]) -> None:
-    """Has every kernel read these weights where they lie, which is slower and takes no second copy."""
+    """Make every kernel read these weights in place, which is slower but needs no second copy."""
     for key, identity in _exempt.copy().items():
         if not identity.is_alive():
             _exempt.pop(key, None)
@@ -179,7 +179,7 @@ def exempt(weights: Iterable[torch.Tensor]) -> None:
 
 
 def allocate(nbytes: int) -> torch.Tensor:
-    """Bytes for a packed copy, on huge pages where the system lends them: streaming then misses the TLB less."""
+    """Allocate memory for a packed copy, on huge pages if available, to cut TLB misses while streaming it."""
     huge_bytes = (nbytes + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE  # a last page is taken if three quarters are used
     if not huge_bytes or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(nbytes, dtype=torch.uint8)
@@ -215,20 +215,20 @@ def _make(key: _Key, sources: Sequence[torch.Tensor], pack: Callable[..., torch.
         storage.key = key
     elapsed_ns = time.perf_counter_ns() - start_ns
     copy = Copy(data, stamps, lines, sampled, list(map(_identity, sources)), storages, elapsed_ns)
-    _drop(key)  # another thread's
+    _drop(key)  # another thread may have made one meanwhile
     _copies[key] = copy
     return copy
 
 
 def _keys_on(tensor: torch.Tensor) -> list[_Key]:
-    """Of the copies that were made from this tensor's storage."""
+    """Return the keys of the copies that were made from this tensor's storage."""
     if not torch._C._has_storage(tensor):
         return []
     return [ref.key for ref in weakref.getweakrefs(tensor.untyped_storage()) if isinstance(ref, _StorageRef)]
 
 
 def _drop(key: _Key) -> None:
-    """A forward that is running keeps the data for as long as it needs it."""
+    """Evict a copy. A running forward keeps the data alive for as long as it needs it."""
     if copy := _copies.pop(key, None):
         copy.cached = False
         copy.storages.clear()

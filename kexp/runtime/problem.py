@@ -25,7 +25,7 @@ Slot = tuple[dict[str, Any], str]  # a module's table of parameters, buffers or 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds the generators that a problem may draw from, and then puts them back as they were."""
+    """Seed the random generators that a problem may use, and restore their states on exit."""
     generators = [random, *([sys.modules["numpy"].random] if "numpy" in sys.modules else [])]
     states = [(getattr(each, "getstate", None) or each.get_state)() for each in generators]
     with torch.random.fork_rng(devices=[]):
@@ -40,7 +40,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def weight_slots(model: nn.Module) -> dict[str, list[Slot]]:
-    """Where the model keeps each of its tensors, by the tensor's first name. A tied weight has several places."""
+    """Map each tensor's first name to the slots that hold it. A tied weight has several."""
     names: dict[int, str] = {}
     slots: dict[str, list[Slot]] = {}
     for prefix, module in model.named_modules():
@@ -78,7 +78,7 @@ class Problem:
         return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
     def run(self, inputs: Sequence[Any], weights: Sequence[torch.Tensor]) -> Any:
-        """The weights are put in place by a store each, which costs far less than `functional_call`."""
+        """Run the model on these weights. One dict store per weight costs far less than `functional_call`."""
         for table, key, index in self._slots:
             table[key] = weights[index]
         return self.model(*inputs)
@@ -88,7 +88,7 @@ _loaded: dict[str, Problem] = {}
 
 
 def load_problem(root: Path, file: str, sizes: Mapping[str, Any]) -> Problem:
-    """Once per process, since drawing weights is slow and every replicate imports its arms anew."""
+    """Cached per process, since initialising weights is slow and every replicate reimports its arms."""
     key = repr((root, file, sizes))
     if key not in _loaded:
         _loaded[key] = Problem(root, file, sizes)
@@ -98,8 +98,8 @@ def load_problem(root: Path, file: str, sizes: Mapping[str, Any]) -> Problem:
 class Solution:
     """Runs a `ModelNew` on the weights that it is given.
 
-    Each set of weights gets an instance of its own, so a solution may pack them on its first call. One that keeps them
-    in another form from the start can be given no others, and declines any but the problem's own.
+    Each set of weights gets an instance of its own, so a solution may pack them on its first call. A solution that
+    converts its weights at construction cannot take new ones, and declines all but the problem's own.
     """
 
     def __init__(self, problem: Problem, kind: Callable[..., nn.Module], **params: Any) -> None:
@@ -133,9 +133,9 @@ class Solution:
         return self._holding(weights, self._places, like)
 
     def _needs_the_weights(self, like: torch.Tensor) -> bool:
-        """Its tensors differ from the problem's: drawn another way, or worked on, as when a norm is folded into them.
+        """Whether the solution's differing tensors were initialised differently, and not transformed (a folded norm).
 
-        Only running it tells which. It is far off without the problem's weights in the first case alone.
+        Only running it can tell: in the first case alone, it is far less accurate without the problem's weights.
         """
         inputs, own = self._problem.inputs(0), _copies(self._own, like)
         wanted = self._problem.run(_copies(inputs, like), own)
@@ -150,7 +150,7 @@ class Solution:
             for table, key in slots:
                 if name in places:
                     table[key] = weights[places[name]].detach()  # a new object, so the given one can be freed
-                elif not isinstance(table[key], nn.Parameter):  # `to` passes over plain attributes
+                elif not isinstance(table[key], nn.Parameter):  # `to` skips plain attributes
                     table[key] = table[key].to(like if table[key].is_floating_point() else like.device)
         return model
 
@@ -171,14 +171,14 @@ def _distance(result: Any, wanted: Any) -> float:
 
 
 def _holds_arrays(model: nn.Module) -> bool:
-    """Whether it keeps values where no weight can be put: in a list, a dict or a NumPy array."""
+    """Whether it holds values that cannot be swapped like weights: in a list, a dict or a NumPy array."""
     attributes = (value for module in model.modules() for key, value in vars(module).items() if key not in TABLES)
     others = [value for value in attributes if not isinstance(value, torch.Tensor)]
     return any(hasattr(leaf, "__array__") for leaf in tree_leaves(others))
 
 
 def _match(theirs: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """The place of each of a solution's tensors among the problem's of its shape, by the surest clue that tells."""
+    """Map the solution's tensors to indices of the problem's of the same shape, trying the surest criterion first."""
     clues: list[Callable[[str, str], bool]] = [
         lambda name, other: name == other,
         lambda name, other: theirs[name].equal(own[other]),
@@ -189,7 +189,7 @@ def _match(theirs: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) 
     for alike in clues:
         left = itertools.product(theirs.keys() - matched, own.keys() - matched.values())
         pairs = [(name, other) for name, other in left if theirs[name].shape == own[other].shape and alike(name, other)]
-        # Constants such as a norm's ones and zeros could be each other's, so a pair counts only if it has no rival.
+        # Constants such as a norm's ones and zeros are interchangeable, so accept only unambiguous pairs.
         names, others = Counter(name for name, _ in pairs), Counter(other for _, other in pairs)
         matched |= {name: other for name, other in pairs if names[name] == others[other] == 1}
     return {name: list(own).index(other) for name, other in matched.items()}

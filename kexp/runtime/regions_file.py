@@ -1,4 +1,4 @@
-"""Reads regions.json, which says which flat forwards serve which module of a model, and under which guards."""
+"""Reads regions.json, which lists the flat forwards and guards for each module of a model."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ REGIONS = "regions.json"
 
 
 def relative(home: str, module: str) -> str:
-    """A model's file, `home`, and the files beside it may be imported under other names when the bundle is applied."""
+    """Name `module` relative to the model's module, `home`; both may have other names when the bundle is applied."""
     package, _, name = module.rpartition(".")
     return "" if module == home else f".{name}" if package and package == home.rpartition(".")[0] else module
 
@@ -26,7 +26,7 @@ def absolute(home: str, module: str) -> str:
 
 
 def with_modules(attr_path: Any, rename: Callable[[str], str]) -> Any:
-    """The path, with another name for each Python module in which it looks a class up."""
+    """Apply `rename` to the module name in each of the path's class lookups."""
     if not isinstance(attr_path, tuple):
         return attr_path
     if len(attr_path) == 3 and attr_path[0] == "class" and all(isinstance(part, str) for part in attr_path):
@@ -35,7 +35,7 @@ def with_modules(attr_path: Any, rename: Callable[[str], str]) -> Any:
 
 
 def bound_with_modules(bound: Sequence[Any], rename: Callable[[str], str]) -> list[tuple[str, Any]]:
-    """The same, for what a flat forward is bound to."""
+    """Apply `rename` to the module names in a flat forward's bound values."""
     renamed = []
     for kind, spec in bound:
         if kind == "class":

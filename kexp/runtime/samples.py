@@ -1,8 +1,8 @@
-"""Chooses a few cache lines of a weight, whose bytes show a dense update that torch's version counter missed.
+"""Samples a few cache lines of a weight, to detect dense updates that bypass torch's version counter.
 
-Fused optimizers, `.data`, NumPy and other processes all write without counting. `b"".join(lines)` reads the lines of
-any number of weights in one call into C. The lines are raw memory: read them only while the tensor is known to have
-the address and the storage size that it had when they were chosen.
+Fused optimizers, `.data`, NumPy and other processes all write without bumping it. `b"".join(lines)` reads the lines of
+any number of weights in one call into C. The lines are raw memory: read them only while the tensor is known to have the
+address and the storage size that it had when they were chosen.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import random
 import torch
 
 LINE_BYTES = 64
-LINES = 12  # of each weight. An update of a share s of its lines is missed with a probability of about (1 - s) ** LINES
+LINES = 12  # per weight. An update of a fraction s of its lines is missed with probability about (1 - s) ** LINES
 WHOLE_BYTES = 2048  # up to this size, reading all of a tensor in order takes no longer than reading scattered lines
 
 _random = random.Random(0)  # not the program's own generator, whose sequence must not change
@@ -34,8 +34,8 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def sample_lines(tensor: torch.Tensor) -> list[memoryview]:
     """A Latin hypercube: one line at a random place in each of LINES equal bands of every axis.
 
-    So a block of rows or columns that is two bands wide is always seen, and no period resonates with the sample.
-    Zeros survive scaling and masked training, so each line of zeros brings another that holds a value.
+    So a block of rows or columns that is two bands wide is always seen, and no periodic pattern aliases with the
+    sample. Zeros survive scaling and masked training, so for each all-zero line a nonzero one is added.
     """
     if not tensor.is_cpu or not (span := span_bytes(tensor)):
         return []
@@ -55,7 +55,7 @@ def sample_lines(tensor: torch.Tensor) -> list[memoryview]:
 
 
 def _spread(size: int, count: int) -> list[int]:
-    """An index under `size` from each of `count` equal bands, in a random order."""
+    """Pick one index below `size` from each of `count` equal bands, in random order."""
     return [(band * size + _random.randrange(size)) // count for band in _random.sample(range(count), count)]
 
 

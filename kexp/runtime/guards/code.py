@@ -1,4 +1,4 @@
-"""Tells versions of a function apart, since a flat forward stands for the code that was traced and no other."""
+"""Hashes a function's code, since a flat forward is valid only for the code that was traced."""
 
 import dis
 import functools
@@ -12,14 +12,14 @@ import torch
 
 LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
-# Bytecode is what really runs, but only this interpreter's can be compared. Any other compares the source.
+# Bytecode is what really runs, but is comparable only on the same interpreter. Others compare the source.
 INTERPRETER = f"{sys.implementation.name} {'.'.join(map(str, sys.version_info[:3]))}{' -O' if not __debug__ else ''}"
 NO_SOURCE = "not to be found"
 LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 def module_name(value: Any) -> str:
-    """Where a function or a class was written. A function's `__module__` will not do, as decorators copy it."""
+    """Name the module that defines a function or class. Avoids a function's `__module__`, which decorators copy."""
     if isinstance(value, FunctionType):
         return generated_by(value.__code__) or str(value.__globals__.get("__name__"))
     owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)  # of a method written in C
@@ -29,20 +29,20 @@ def module_name(value: Any) -> str:
 
 
 def generated_by(code: CodeType) -> str | None:
-    """The standard library writes these methods from a class's fields, differently in each version."""
+    """Name the stdlib module that generated this method from a class's fields; such code varies by Python version."""
     if code.co_filename == "<string>" and code.co_qualname.startswith("__create_fn__"):
         return "dataclasses"
     return "collections" if code.co_filename == "<string>" and code.co_varnames[:1] == ("_cls",) else None
 
 
 def is_library(module: str) -> bool:
-    """What these compute does not change between releases, so their functions are guarded by name."""
+    """Whether it is in the stdlib, torch or NumPy. Their semantics are stable, so functions are guarded by name."""
     return module.partition(".")[0] in LIBRARIES
 
 
 @functools.lru_cache(maxsize=4096)
 def bytecode_hash(code: CodeType) -> str:
-    """Line numbers, comments and docstrings play no part."""
+    """Hash the bytecode and signature, ignoring line numbers, comments and docstrings."""
     instructions = [(each.opname, _constant(each.argval)) for each in dis.get_instructions(code)]
     signature = code.co_varnames, code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     return _hash(repr((instructions, signature, code.co_flags & 0xFFFF, code.co_exceptiontable)))

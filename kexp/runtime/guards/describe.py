@@ -1,4 +1,4 @@
-"""A guard is a path and the description of the value that the trace found there."""
+"""Describes values for guards. A guard is an attribute path and the description of the value traced there."""
 
 import enum
 import inspect
@@ -33,7 +33,7 @@ SPECIAL_METHODS = frozenset(
 
 
 def is_constant(value: Any) -> bool:
-    """Whether its `repr` says all there is to it, now and for good."""
+    """Whether it is immutable and fully described by its `repr`."""
     cls = type(value)
     if cls in (tuple, torch.Size, frozenset):
         return all(map(is_constant, value))
@@ -44,7 +44,7 @@ def is_constant(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """One level of a value, in words that are the same in every process."""
+    """Describe a value without recursing into it, with the same text in every process."""
     cls = type(value)
     if value is ABSENT:
         return "absent"
@@ -88,7 +88,7 @@ def _library(value: Any) -> str:
 
 
 def _function(function: FunctionType) -> str:
-    """Those that ran have a guard on their code as well."""
+    """Describe a function by name. One that ran during tracing also has a guard on its code."""
     code = function.__code__
     if generated_by(code):
         parameters = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
@@ -133,7 +133,7 @@ def hook_tables(inner: list[nn.Module]) -> list[dict[int, Any]]:
 
 
 def obstacle(module: nn.Module, outside: list[nn.Module]) -> str | None:
-    """Why no flat forward can stand in for this module as it is now. It also uses the modules `outside` it."""
+    """Return why no flat forward can replace this module now, if so. `outside` lists other modules that it uses."""
     modules = [*module.modules(), *outside]
     if any(one.training for one in module.modules()):
         return "training mode"

@@ -1,4 +1,4 @@
-"""Paths from a module to the values that its forward read. They are followed again in whichever process serves it.
+"""Attribute paths from a module to the values that its forward read. The process that applies a bundle resolves them.
 
 A key is an attribute's name, an index, a dict's key, or a tuple for one of the steps in `STEPS`. So the function
 `helpers.f`, which the module's forward called, is at
@@ -32,13 +32,13 @@ MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"forward", "_compiled_call_im
 
 @dataclass(frozen=True)
 class Raised:
-    """Stands for the value of a step that failed."""
+    """Placeholder for the value of a path step that raised."""
 
     error: str
 
 
 class Values(dict[AttrPath, Any]):
-    """The value at each path from `root`, found on first use."""
+    """The value at each path from `root`, resolved on first use."""
 
     def __init__(self, root: Any) -> None:
         super().__init__({(): root})
@@ -58,11 +58,11 @@ class Values(dict[AttrPath, Any]):
             if key[0] == "call":
                 return owner(*map(self.argument, key[1]), **{name: self.argument(arg) for name, arg in key[2]})
             return STEPS[key[0]](owner, *key[1:])
-        except Exception as error:  # a property, a query or an import is anybody's code
+        except Exception as error:  # a property, a query or an import can run arbitrary code
             return Raised(type(error).__name__)
 
     def argument(self, stored: Any) -> Any:
-        """A call's argument or a dict's key, from its form in a path."""
+        """Decode a call's argument or a dict's key from its stored form in a path."""
         if not isinstance(stored, tuple):
             return stored
         kind, detail = stored
@@ -76,12 +76,12 @@ def follow(root: Any, path: Iterable[Any]) -> Any:
 
 
 def frozen(stored: Any) -> Any:
-    """A path as it was before JSON turned its tuples into lists."""
+    """Restore the tuples of a path that JSON turned into lists."""
     return tuple(map(frozen, stored)) if isinstance(stored, list) else stored
 
 
 def path_text(path: Iterable[Any]) -> str:
-    """For messages. It starts at the last global name, where there is one."""
+    """Format a path for messages, starting at its last global name, if any."""
     text = ""
     for previous, key in itertools.pairwise([None, *path]):
         match key:
@@ -117,7 +117,7 @@ def is_definitions(key: Any) -> bool:
 
 
 def own_tables(owner: Any) -> list[dict[str, Any]]:
-    """Where an object keeps its own attributes."""
+    """Return the dicts of an object's own attributes: `__dict__`, and a module's parameters, buffers and children."""
     if not type(owner).__dictoffset__ or isinstance(owner, type):
         return []
     own = object.__getattribute__(owner, "__dict__")
@@ -129,7 +129,7 @@ def _own(owner: Any, name: str) -> Any:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """A guard must not fill a cached property, whose value depends on when that happens."""
+    """`getattr` that does not evaluate a cached property, whose value depends on when it is first read."""
     is_lazy = isinstance(getattr(type(owner), name, None), functools.cached_property)
     return _own(owner, name) if is_lazy else getattr(owner, name, ABSENT)
 
@@ -158,7 +158,7 @@ def _imported(function: Any, name: str, level: int, names: tuple[str, ...] | Non
 
 
 def _environ(_: Any, name: str) -> Any:
-    """A hash, since the value may be a secret and bundles are shared."""
+    """Return a hash of the variable's value, since it may be a secret and bundles are shared."""
     value = os.environ.get(name)
     return ABSENT if value is None else "a text with the hash " + hashlib.sha256(os.fsencode(value)).hexdigest()[:12]
 
@@ -168,8 +168,8 @@ def _environ(_: Any, name: str) -> Any:
 STEPS: dict[str, Callable[..., Any]] = {
     "type": type,
     "definitions": lambda cls, name: tuple(vars(base)[name] for base in cls.__mro__ if name in vars(base)),
-    "own": _own,  # an attribute of the object itself, which would hide its class's
-    "names": _names,  # of all such attributes
+    "own": _own,  # an instance attribute, which would shadow the class's
+    "names": _names,  # the names of all instance attributes
     "attribute": _attribute,  # of a container, whose plain keys are its items
     "proxied": lambda proxy: gc.get_referents(proxy)[0],  # the dict behind a MappingProxyType
     "value": lambda table, place: list(table.values())[place],  # where the key is no string or integer

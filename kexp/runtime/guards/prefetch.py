@@ -1,7 +1,7 @@
-"""Asks the CPU for all the memory that a region's guards are about to read.
+"""Prefetches all the memory that a region's guards are about to read.
 
-A forward streams its weights through the caches, so the next call's guards miss on every object, one after another.
-Prefetches wait for memory together. They are only hints, and an address that is wrong or stale does no harm.
+A forward's weights evict the CPU caches, so the next call's guards take one cache miss after another. Prefetches
+overlap those waits. They are only hints, and a wrong or stale address does no harm.
 """
 
 import array

@@ -1,4 +1,4 @@
-"""Evaluates a region's guards once. Each later call only checks that nothing which they were read from has changed."""
+"""Evaluates a region's guards once. Later calls only check that the places they were read from are unchanged."""
 
 import sys
 import threading
@@ -36,13 +36,13 @@ def _words(path: AttrPath, value: Any, expected: str) -> str:
 @dataclass(frozen=True)
 class Guards:
     expected: Mapping[AttrPath, str]
-    words: Callable[[AttrPath, Any, str], str] = _words  # describes a value in the way of the bundle's format
+    words: Callable[[AttrPath, Any, str], str] = _words  # describes a value as the bundle's format does
 
     def failure(self, path: AttrPath, value: Any) -> str | None:
         expected = self.expected[path]
         try:
             now = self.words(path, value, expected)
-        except Exception as error:  # a `repr` or a `__getattr__` is anybody's code
+        except Exception as error:  # a `repr` or a `__getattr__` can run arbitrary code
             now = describe(Raised(type(error).__name__))
         if now == expected:
             return None
@@ -54,14 +54,14 @@ class Guards:
         return Guards({path: self.expected[path]}, self.words)
 
     def first_failure(self, module: nn.Module) -> str | None:
-        """Leaves out the queries, whose answers may be others when the module is called."""
+        """Skips guards that repeat a call, whose results may differ by the time the module runs."""
         values = Values(module)
         fixed = (path for path in self.expected if not any(type(key) is tuple and key[0] == "call" for key in path))
         return next(filter(None, (self.failure(path, values[path]) for path in fixed)), None)
 
 
 class Snapshot:
-    """`problem` says why the region's flat forwards cannot serve. It can be trusted until `changed` is true."""
+    """`problem` says why the region's flat forwards cannot run, if so. It is valid until `changed` is true."""
 
     def __init__(self, module: nn.Module, guards: Guards) -> None:
         self._values = values = Values(module)
@@ -77,7 +77,7 @@ class Snapshot:
             if one._modules:
                 self._watch.container(one._modules)
         queried = {path for path in values if path and not self._watch_step(path[-1], values[path[:-1]], values[path])}
-        self.failed: AttrPath | None = None  # the guard that is the problem
+        self.failed: AttrPath | None = None  # the guard that failed
         self._problem = obstacle(module, self._modules[1:])
         for path, value in found.items():
             self._watch_value(value)
@@ -91,12 +91,12 @@ class Snapshot:
         self.tensors = [x for x in found.values() if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
 
     def problem(self) -> str | None:
-        """A query's answer may differ from thread to thread, so each call asks for itself."""
+        """Re-evaluates the queries on every call, since their results may differ between threads."""
         for path, owner, seen, failure in self._queries:
             value = self._values.member(owner, path[-1])
             if value is not seen:
                 failure = self._guards.failure(path, value)
-                if not (has_no_parts(value) and has_no_parts(seen)):  # the guards on its parts say nothing of this one
+                if not (has_no_parts(value) and has_no_parts(seen)):  # only the old value's parts are guarded
                     self._is_stale = True
                     return failure or f"{path_text(path)} has just changed"
             if failure:
@@ -113,7 +113,7 @@ class Snapshot:
         return [*self._hooks, *self._watch.touched()]
 
     def _watch_step(self, key: Key, owner: Any, value: Any) -> bool:
-        """False for a query: a step whose value can change while no dict or attribute does."""
+        """Watch one path step. Return False for a query, whose value can change while no dict or attribute does."""
         watch = self._watch
         match key:
             case ("call" | "environ", *_):
@@ -124,7 +124,7 @@ class Snapshot:
                 self._watch_class(owner, name)
             case ("own", name):
                 is_defined = any(name in vars(base) for base in type(owner).__mro__)
-                for table in own_tables(owner)[: 1 if is_defined else None]:  # only its `vars` can hide its class's
+                for table in own_tables(owner)[: 1 if is_defined else None]:  # only `vars` can shadow a class attribute
                     watch.entry(table, name)
             case ("names",):
                 for table in own_tables(owner)[:1]:
@@ -157,7 +157,7 @@ class Snapshot:
         if isinstance(cls.__getattribute__, FunctionType):  # it may keep the value under any name
             for table in tables[:1]:
                 self._watch.container(table)
-        if tables and not isinstance(owner, nn.Module | ModuleType):  # configurations are loaded by replacing it
+        if tables and not isinstance(owner, nn.Module | ModuleType):  # configs are loaded by replacing `__dict__`
             self._watch.attribute(owner, "__dict__")
         holder = next((table for table in tables if name in table), None)
         if holder is None or holder is not tables[0] or not cls.__flags__ & IMMUTABLE_TYPE:
@@ -191,7 +191,7 @@ class Snapshot:
 
 
 def has_no_parts(value: Any) -> bool:
-    """Whether its description is all that a guard needs."""
+    """Whether the value has no contents to guard, so that its description is enough."""
     return value is ABSENT or is_constant(value) or type(value) is Raised or (type(value) in CONTAINERS and not value)
 
 
@@ -200,7 +200,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _is_renamed(owner: Any, value: Any) -> bool:
-    """Whether a `__getattribute__` of its own gave one of its attributes, all of which are then watched."""
+    """Whether a custom `__getattribute__` returned one of the instance's attributes, which are all watched."""
     tables = own_tables(owner) if isinstance(type(owner).__getattribute__, FunctionType) else []
     return any(held is value for table in tables for held in table.values())
 

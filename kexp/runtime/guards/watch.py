@@ -1,4 +1,4 @@
-"""Tells quickly whether any of many dict entries, containers and attributes has changed. Values count by identity."""
+"""Quickly detects a change in any of many dict entries, containers and attributes. Values are compared by identity."""
 
 import gc
 import itertools
@@ -13,11 +13,11 @@ from kexp.runtime.guards.paths import ABSENT
 
 @dataclass
 class _Table:
-    """A dict, a list or a set, and what it held."""
+    """A watched dict, list or set, and a record of its contents."""
 
     table: Any
     entries: dict[Any, Any] = field(default_factory=dict)  # ABSENT for a key that it did not have
-    contents: list[Any] | None = None  # where all of it is watched
+    contents: list[Any] | None = None  # set if the whole container is watched
 
     def read(self) -> list[Any]:
         return [*self.table, *(self.table.values() if hasattr(self.table, "values") else ())]
@@ -30,7 +30,7 @@ class _Table:
 
 
 class Watch:
-    """A plain dict is looked into only when its version has changed, so most cost one read whatever their size."""
+    """A plain dict is inspected only when its version has changed, so most cost one read whatever their size."""
 
     def __init__(self) -> None:
         self._tables: dict[int, _Table] = {}
@@ -55,7 +55,7 @@ class Watch:
         self._instances[id(instance)] = instance
 
     def start(self) -> None:
-        """Call it after the last place has been added."""
+        """Record the initial state. Call it after everything to watch has been added."""
         self._versioned = [one for one in self._tables.values() if type(one.table) is dict]
         self._others = [one for one in self._tables.values() if type(one.table) is not dict]
         self._dicts = [one.table for one in self._versioned]

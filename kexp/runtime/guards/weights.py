@@ -14,16 +14,16 @@ _version, _cached = operator.attrgetter("_version"), operator.attrgetter("cached
 
 
 class WeightGuard:
-    """Fails once a tensor has another address, version or layout, or a copy is untrue. Each check is a pass in C."""
+    """Fails once a tensor's address, version or layout changes, or a copy is stale. Each check is one loop in C."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._by_id = {id(tensor): tensor for tensor in tensors}
-        self._tensors = tensors = tuple(self._by_id.values())  # `TensorGuards` refuses one that comes twice
+        self._tensors = tensors = tuple(self._by_id.values())  # `TensorGuards` rejects duplicates
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
         self._watched: tuple[list[packed.Copy], list[memoryview], bytes] = [], [], b""
         self._stamps = None
         try:
-            self._storages = [tensor.untyped_storage() for tensor in tensors]  # bound addresses stay valid through them
+            self._storages = [tensor.untyped_storage() for tensor in tensors]  # keeps bound addresses valid
             self._layouts = self._read_layouts()
             self._quick_layouts = self._guard_layouts()
             self._stamps = self._read_stamps()
@@ -35,10 +35,10 @@ class WeightGuard:
         return id(tensor) in self._by_id
 
     def watch(self, more: Sequence[packed.Copy]) -> None:
-        """Their sources must be covered, since only the stamps make it safe to read their lines."""
+        """Guard these copies too. Their sources must be covered: lines are safe to read only while stamps match."""
         copies = list(dict.fromkeys([*self._watched[0], *more]))
         lines = [line for copy in copies for line in copy.lines]
-        self._watched = copies, lines, b"".join(copy.sampled for copy in copies)  # at once, for other threads
+        self._watched = copies, lines, b"".join(copy.sampled for copy in copies)  # one store, for thread safety
 
     def changed(self) -> bool:
         copies, lines, sampled = self._watched
