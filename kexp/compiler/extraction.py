@@ -22,15 +22,15 @@ from kexp.records import OpSpec, Shape
 
 @dataclass
 class Target:
-    """All the sites that compute the same."""
+    """All the call sites with the same computation."""
 
     label: str
     op: OpSpec | None
     reason: str  # why there is no op
     dtype: str
     sites: tuple[str, ...] = ()  # module paths
-    shapes: dict[int, dict[Shape, int]] = field(default_factory=dict)  # by the index in `calls`: how often each came
-    arguments: dict[Shape, tuple[Any, ...]] = field(default_factory=dict)  # the op's, as its first site got them
+    shapes: dict[int, dict[Shape, int]] = field(default_factory=dict)  # by the index in `calls`: calls per shape
+    arguments: dict[Shape, tuple[Any, ...]] = field(default_factory=dict)  # the op's arguments at its first site
     eager_ns: dict[int, float] = field(default_factory=dict)  # by the index in `calls`: torch's time at all the sites
 
 
@@ -54,7 +54,7 @@ def targets(found: Regions) -> list[Target]:
             target.sites += () if (site := ".".join(map(str, step.site))) in target.sites else (site,)
             if target.op:
                 target.arguments.setdefault(shape, arguments)
-        for step in reversed(twins.values()):  # a step that a rewrite took up counts for the step that it fed
+        for step in reversed(twins.values()):  # a step that a rewrite absorbed is charged to its consumer
             if step not in owners and (heirs := [owners[user] for user in users[step] if user in owners]):
                 owners[step] = heirs[0]
         for step, _, _, elapsed_ns in _replay(original):
@@ -64,7 +64,7 @@ def targets(found: Regions) -> list[Target]:
 
 
 def _merged(first: Target, other: Target) -> Target:
-    """The first target with a label stands for all. The label has no dtype, and a kernel is validated for one."""
+    """Keep the first target per label. Drop its op if dtypes differ, since a kernel is validated for only one."""
     if first.op and first.dtype != other.dtype:
         first.op, first.reason = None, f"it runs in both {first.dtype} and {other.dtype}, so its kernel is not tuned"
         first.arguments.clear()

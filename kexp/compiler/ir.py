@@ -16,14 +16,14 @@ Dim = Any  # an int, or a polynomial in the symbols that steps declare
 # The kinds of step that the tracer records:
 #   python     `function` is an expression with {} for each of `args`; it reads an argument, or builds a result
 #   check      the same, and a condition under which the trace holds
-#   write      the same, and a statement that changes an argument; all of them come after everything that can miss
+#   write      the same, and a statement that changes an argument; all of them come after every check
 #   bound      a value that is looked up once for each module; `detail` says how
-#   weight     a tensor of the module; `detail` is its route
+#   weight     a tensor of the module; `detail` is its attribute path
 #   call       any torch function, whose result's sizes are read when it has run
 #   same       a call that returns its input
 #   pointwise, reduction, lookup, cat, linear, matmul, attention, and the views: calls whose shape follows from a rule
-#   shaped     any other such call, which no row kernel takes in
-#   replica    a view whose strides or aliasing can be observed, which torch makes as the model spelled it
+#   shaped     any other such call, which is never fused into a row kernel
+#   replica    a view whose strides or aliasing can be observed, which torch makes as the model wrote it
 # Rewrites add `rope`, `rows` with an `output` for each result, and `product`, `attend`, `rotate` and `promoted`.
 VIEWS = ("reshape", "permute", "narrow", "expand", "contiguous", "replica")
 
@@ -55,7 +55,7 @@ class Step:
         return steps_in((*self.args, *self.kwargs.values()))
 
     def become(self, kind: str, function: Any, *args: Any, detail: Any = None) -> None:
-        """Computes the same value another way, so that no user of this step need change."""
+        """Rewrite the step in place to compute the same value another way, so that its users need no change."""
         self.kind, self.function, self.args, self.kwargs, self.detail = kind, function, args, {}, detail
         self.may_raise = False
 
@@ -76,7 +76,7 @@ class Graph:
         return dataclasses.replace(self, steps=list(twins.values()), result=replaced(self.result, twins))
 
     def pruned(self) -> "Graph":
-        """Without the steps that nothing needs."""
+        """Return the graph with dead steps removed."""
         needed = set(steps_in([self.result]))
         for step in reversed(self.steps):
             if step in needed or step.declares or step.may_raise or step.kind in ("check", "write"):
@@ -84,7 +84,7 @@ class Graph:
         return dataclasses.replace(self, steps=[step for step in self.steps if step in needed])
 
     def users(self) -> dict[Step, list[Step]]:
-        """In order. The region's result counts as a last step."""
+        """Map each step to its users, in order. The region's result counts as a final user."""
         found = defaultdict(list)
         for step in (*self.steps, Step("python", args=(self.result,))):
             for used in step.inputs:
@@ -96,7 +96,7 @@ class Graph:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function` of every leaf of nested arguments."""
+    """Apply `function` to every leaf of nested tuples, lists, dicts and slices."""
     if isinstance(tree, tuple):
         return tuple([mapped(function, part) for part in tree])
     if isinstance(tree, list):

@@ -1,4 +1,4 @@
-"""Where a value lies in memory. A view is then arithmetic on strides, and costs nothing when the forward runs."""
+"""Memory layouts of values. A view is stride arithmetic at compile time, and costs nothing at run time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ def is_dense(shape: Dims, strides: Dims) -> bool:
 
 
 def viewed(view: Step, layout: Layout) -> Layout | None:
-    """The layout of a view of a value that lies as `layout` says. None where it takes a copy."""
+    """Return the layout of a view whose input has `layout`, or None if the view needs a copy."""
     had = view.args[0].shape
     match view.kind:
         case "permute":
@@ -44,7 +44,7 @@ def viewed(view: Step, layout: Layout) -> Layout | None:
 
 
 def _reshaped(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
-    """Each new axis must lie within one run of old axes that follow each other in memory."""
+    """Return a reshape's strides, or None unless each new axis falls within one contiguous run of old axes."""
     runs: list[tuple[Dim, Dim]] = []  # length and stride, outermost first
     for dim, stride in zip(shape, strides, strict=True):
         if dim != 1:

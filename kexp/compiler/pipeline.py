@@ -22,7 +22,7 @@ REWRITES = (
     "cuda_graphs",
 )
 PATTERNS = {"find_rope": find_rope, "find_attention": find_attention, "share_heads": share_heads}  # in this order
-MIN_PLAIN_STEPS = 24  # with no kernel, a region saves only the calls of its inner modules, and must repay its guards
+MIN_PLAIN_STEPS = 24  # a region with no kernel saves only module-call overhead, which must outweigh its guards
 
 ENTRY = '''"""Applies this folder's flat forwards to a model. regions.json says which serves which module."""
 
@@ -44,10 +44,10 @@ def generate(
     patterns: Collection[str] = PATTERNS,
     min_plain_steps: int = MIN_PLAIN_STEPS,
 ) -> Candidate:
-    """Its entry is `kernel(model, pack=True)`, which changes the model in place and returns the handle.
+    """Build the candidate. Its entry, `kernel(model, pack=True)`, changes the model in place and returns the handle.
 
-    `kernels` has, by a target's label, the candidate that won there, or None where torch's own op did. Other targets
-    get kexp's kernel with its usual parameters. The candidate's `params` list the labels of the kernels that it calls.
+    `kernels` maps a target's label to its winning candidate, or to None if torch's own op won. Other targets get kexp's
+    kernel with its default parameters. The candidate's `params` list the labels of the kernels that it calls.
     """
     if unknown := sorted(set(rewrites) - set(REWRITES)):
         raise KexpError(f"There is no rewrite named {unknown[0]!r}; there are {', '.join(REWRITES)}.")
@@ -82,12 +82,12 @@ def generate(
 
 
 def write_bundle(root: Path, candidate: Candidate, evidence: Mapping[str, Any]) -> None:
-    """The folder that `kexp.runtime.apply` reads, with binaries for this CPU."""
+    """Write the folder that `kexp.runtime.apply` reads, with binaries for this CPU."""
     write_manifest(root, {"kind": "model", "entry": write_kernel(root, candidate)}, evidence)
 
 
 def recognise_steps(graph: Graph, no_ops: bool = True, patterns: Collection[str] = PATTERNS) -> Graph:
-    """Changes the graph so that what was spelled out is one step."""
+    """Collapse each hand-written pattern, such as attention, into one step. Mutates the graph."""
     graph = drop_no_ops(graph) if no_ops else graph
     for name, find in PATTERNS.items():
         if name in patterns:
@@ -96,7 +96,7 @@ def recognise_steps(graph: Graph, no_ops: bool = True, patterns: Collection[str]
 
 
 def lower(graph: Graph, kernels: Kernels, rewrites: Collection[str], patterns: Collection[str] = PATTERNS) -> Graph:
-    """A copy of the graph, with kernels and rewrites."""
+    """Return a copy of the graph with the rewrites applied and the kernels placed."""
     graph = recognise_steps(graph.copy(), "drop_no_ops" in rewrites, patterns)
     if kernels.entries:
         graph = call_promoted(graph, kernels.entries.get)

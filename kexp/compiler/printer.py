@@ -71,7 +71,7 @@ def short_name(function: Any) -> str:
 
 @functools.cache
 def function_name(function: Any) -> str:
-    """An expression that gives this very function, in a module that imports torch and F."""
+    """Return an expression that evaluates to this function, in a module that imports torch and F."""
     if function in (as_inference, edited, rotated):
         return function.__name__
     if is_operator(function):

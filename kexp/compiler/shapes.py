@@ -1,4 +1,4 @@
-"""Sizes that stay symbolic while a module runs on real tensors. Whatever is concluded from them becomes a check."""
+"""Symbolic sizes for a module that runs on real tensors. Every assumption made about them becomes a check."""
 
 import functools
 import operator
@@ -24,7 +24,7 @@ def difference(left: Dim, right: Dim) -> Dim:
 
 
 def equal(left: Dim, right: Dim) -> bool:
-    """Whether the two are the same whatever the symbols stand for."""
+    """Whether the two are equal for all values of the symbols."""
     return left == right or difference(left, right) == 0
 
 
@@ -34,7 +34,7 @@ def same_shape(left: tuple[Dim, ...], right: tuple[Dim, ...]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """None unless the division is exact whatever the symbols stand for."""
+    """Return the quotient, or None unless the division is exact for all values of the symbols."""
     if divisor == 0:
         return None
     ratio = sympy.sympify(dividend) / divisor
@@ -44,7 +44,7 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def age(dim: Dim) -> int:
-    """Symbols are numbered as they are declared. A size is as old as its newest symbol."""
+    """Return the index of the newest symbol in a size, or -1 for a constant. Symbols are numbered as declared."""
     return -1 if isinstance(dim, int) else max(int(symbol.name[1:]) for symbol in dim.free_symbols)
 
 
@@ -89,7 +89,7 @@ class Sizes:
             self.steps.append(Step("check", condition, dims, detail=OF_SIZES))
 
     def is_positive(self, dim: Dim) -> bool:
-        """Whether it is in every call that passes the checks so far."""
+        """Whether it is positive in every call that passes the checks so far."""
         if isinstance(dim := self.resolve(dim), int):
             return dim > 0
         return dim in self._positive or (bool(dim.args) and all(map(self.is_positive, dim.args)))
@@ -100,7 +100,7 @@ class Sizes:
             self._positive.add(dim)
 
     def equate(self, left: Dim, right: Dim) -> Dim:
-        """Holds the trace to calls in which the two are equal, as they are now. Returns the older."""
+        """Guard that two sizes stay equal, as they are in the example. Return the one with older symbols."""
         left, right = sorted((self.resolve(left), self.resolve(right)), key=age)
         if not equal(left, right):
             newest = sympy.Symbol(f"s{age(right)}")
@@ -115,7 +115,7 @@ class Sizes:
         return self.resolve(left)
 
     def fix(self, dim: Dim) -> int:
-        """Holds the trace to this size's present value."""
+        """Specialise the trace on this size's current value."""
         return dim if isinstance(dim, int) else self.equate(dim, self.hint(dim))
 
     def compare(self, left: Dim, sign: str, right: Dim) -> bool:
@@ -139,7 +139,7 @@ class Sizes:
         return self.integer("({}) // ({})", (left, right), value) if exact is None else exact
 
     def wrap(self, dim: Dim) -> Any:
-        """What the traced code gets in place of an int."""
+        """Return what the traced code sees: an int for a constant, or else a symbolic `Size`."""
         dim = self.resolve(dim)
         return dim if isinstance(dim, int) else Size(self, dim)
 
@@ -161,7 +161,7 @@ def _concrete(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Size(torch.SymInt):
-    """torch's argument parser accepts a SymInt as it is, and `isinstance(size, int)` holds as it would untraced."""
+    """A symbolic int. torch's argument parser accepts it as a SymInt, and `isinstance(size, int)` stays true."""
 
     __class__ = int  # type: ignore[assignment]
 
@@ -201,7 +201,7 @@ _SYMBOLIC: dict[str, Callable[[Sizes, Dim, Dim], Any]] = {
 for _name, _compute in _SYMBOLIC.items():
     setattr(Size, f"__{_name}__", _symbolic(_compute, f"__{_name}__"))
 
-# All else that an int can do holds the trace to the size's present value.
+# Every other int operation specialises the trace on the size's current value.
 _BINARY = ("pow", "truediv", "divmod", "lshift", "rshift", "and", "or", "xor")
 _UNARY = ("index", "int", "float", "hash", "abs", "round", "format", "invert", "ceil", "floor", "trunc", "reduce_ex")
 for _name in _BINARY:

@@ -1,4 +1,4 @@
-"""Which tensors of a trace may share memory, or be one object, at any sizes and strides and not just the example's."""
+"""Tracks which traced tensors may alias or be one object, at any sizes and strides, not just the example's."""
 
 import weakref
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ OVERLAPPING = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "mesh
 
 @dataclass(eq=False)
 class Memory:
-    """All the storages that may be one storage in another call."""
+    """An alias set: the storages that may be the same storage in another call."""
 
-    is_given: bool = False  # an argument's or a weight's
+    is_given: bool = False  # belongs to an argument or a weight
     is_inference: bool = False  # the traced code made it under `torch.inference_mode()`
     edits: int = 0
 

@@ -25,7 +25,7 @@ class ArgumentChecks:
         self.watcher, self.recording = watcher, watcher.recording
 
     def add(self, value: Any, expression: str, *args: Any) -> None:
-        """Notes a part of an argument, which `expression` reads."""
+        """Add the checks for a value that `expression` reads from an argument."""
         recording, watcher = self.recording, self.watcher
         if value is None or type(value) in (bool, torch.dtype):
             return recording.check(f"{expression} is {{}}", *args, value)
@@ -51,7 +51,7 @@ class ArgumentChecks:
         return None
 
     def attribute(self, owner: Step, name: str, value: Any) -> Any:
-        """Notes a read from an object, and returns what the traced code is to get."""
+        """Record an attribute read, and return the value to hand to the traced code."""
         if not name.isidentifier():
             raise Untraceable(f"reads the attribute {name!r}")
         expression, sizes = f"{{}}.{name}", self.recording.sizes
@@ -65,7 +65,7 @@ class ArgumentChecks:
         return value
 
     def class_step(self, cls: type) -> Any:
-        """How the flat forward names the class. Its methods, as they run, are guarded from there."""
+        """Return the flat forward's reference to the class. Its methods are guarded through that path as they run."""
         if cls in CONTAINERS:
             return cls
         if "<locals>" in cls.__qualname__:
@@ -78,7 +78,7 @@ class ArgumentChecks:
         if isinstance(value, dict):
             self.recording.check("list({}) == {}", step, plain_keys(value))
         elif items and len({type(item) for _, item in items}) == 1 and _is_plain_object(items[0][1]):
-            # Such as the layers of a cache. One is read only if it is used, and alike layers share their forward.
+            # Such as the layers of a KV cache. Each is read only if used, so identical layers can share a forward.
             self.recording.check(f"[*map(type, {{}})] == [{{}}] * {len(items)}", step, self.class_step(type(value[0])))
             for index, item in items:
                 place = self.recording.add(Step("bound", detail=("constant", index)))

@@ -1,4 +1,4 @@
-"""Sees what a forward reads from, and writes to, Python objects: its modules, their settings, and its arguments.
+"""Tracks a forward's reads and writes of Python objects: its modules, their settings, and its arguments.
 
 What is read from anything but an argument becomes a guard, which the runtime evaluates. Attributes of instances are
 intercepted by a patch of their class. Writes are collected and then undone, so that tracing leaves nothing behind.
@@ -34,14 +34,14 @@ from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE, has_no_parts
 
 UNKNOWN = object()
 MAX_ITEMS = 4096  # in one list or dict
-READS_ALL = ("__reduce_ex__", "__reduce__", "__getstate__")  # through which `copy` gets at an object's attributes
+READS_ALL = ("__reduce_ex__", "__reduce__", "__getstate__")  # `copy` reads all attributes through these
 OUTSIDE_STEPS = ("type", "global", "cell", "import", "module", "class", "call")
 
 
 @dataclass
 class Watched:
     value: Any
-    source: AttrPath | Step  # where a part of the module lies, or the step that reads a part of an argument
+    source: AttrPath | Step  # the attribute path from the module, or the step that reads it from an argument
     before: list[tuple[Any, Any]] = field(default_factory=list)  # its tables, each with a copy
     read: dict[str, Any] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)
@@ -59,9 +59,9 @@ class Watcher:
         self.outside_tensors: list[tuple[torch.Tensor, AttrPath]] = []
         self.namespaces, self.arguments = Namespaces(self), ArgumentChecks(self)
         self.busy = False
-        self.refusal: Untraceable | None = None  # kept, since the traced code may catch it
-        self.accident: str | None = None  # an exception that the traced code may have got only because it is traced
-        # The attribute that followed code is about to load, with how it will use a dict. And then what it loaded.
+        self.refusal: Untraceable | None = None  # saved, since the traced code may catch it
+        self.accident: str | None = None  # an exception that tracing itself may have caused in the traced code
+        # The attribute that traced code is about to load, with the dict lookup that follows, if any; then its value.
         self.reading: tuple[str, str | None] | None = None
         self.latest: Any = UNKNOWN
         self._paths: dict[int, tuple[Any, AttrPath]] = {}
@@ -69,7 +69,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
-        """For the tracer's own reads and calls."""
+        """Suspend tracing, for the tracer's own reads and calls."""
         busy, self.busy = self.busy, True
         try:
             with torch._C.DisableTorchFunction():
@@ -77,7 +77,7 @@ class Watcher:
         except Untraceable as refusal:
             self.refusal = refusal
             raise
-        except Exception as error:  # the traced code must not take it for one of its own
+        except Exception as error:  # a tracer error must fail the trace even if the traced code catches it
             self.refusal = Untraceable(f"raised {type(error).__name__} when traced: {error}".splitlines()[0])
             raise
         finally:
@@ -98,19 +98,19 @@ class Watcher:
         return id(value) in self._paths
 
     def path_of(self, value: Any) -> AttrPath:
-        """The first by which the value was reached."""
+        """Return the first attribute path by which the value was reached."""
         return self._paths[id(value)][1]
 
     def intercepts(self, value: Any) -> bool:
         return id(value) in self.watched and type(value) in self._patches
 
     def defined(self, cls: type, name: str) -> tuple[Any, ...]:
-        """What the class's bases have under the name when they are not patched."""
+        """Return the unpatched definitions of `name` along the class's MRO."""
         found = (self._patches.get(base, {}).get(name, vars(base).get(name, ABSENT)) for base in cls.__mro__)
         return tuple(value for value in found if value is not ABSENT)
 
     def state(self, value: Any, path: AttrPath) -> Any:
-        """Guards a value that is no argument, and returns what the traced code is to get for it."""
+        """Guard a value that is not an argument, and return the value to hand to the traced code."""
         if path in self.guarded and not isinstance(value, torch.Tensor):
             return value
         self.guarded[path] = None
@@ -139,18 +139,18 @@ class Watcher:
         return value
 
     def distinct(self, one: Any, other: Any) -> None:
-        """Where two paths lead to one object, that is guarded already."""
+        """Guard that two objects stay distinct. Two paths to the same object are guarded already."""
         if one is not other:
             self.guarded[*self.path_of(one), ("is", self.path_of(other))] = None
 
     def distinct_from_alike(self, one: Any) -> None:
-        """For a comparison with a value that is not known."""
+        """Guard `one` as distinct from every known object of its type, for an `is` test with an unknown operand."""
         for other, _ in list(self._paths.values()):
             if type(other) is type(one) and not is_code(one):
                 self.distinct(one, other)
 
     def answer(self, value: Any, path: AttrPath, again: Any = ABSENT) -> None:
-        """Guards a query's answer. If that was not the same object `again`, its description must say all."""
+        """Guard a query's result. If a repeat returns another object, `again`, it must have no parts to guard."""
         if again is ABSENT or again is value:
             self.guarded.pop(path, None)
             self.state(value, path)
@@ -158,7 +158,7 @@ class Watcher:
             raise Untraceable(f"calls {path_text(path)}, whose answer cannot be guarded")
 
     def spy(self, value: Any, path: AttrPath, lookup: str | None) -> Any:
-        """What the traced code is to get in place of a query or of a large dict. None for any other value."""
+        """Return a recording proxy for a query function or a dict lookup, or None for any other value."""
         if lookup and isinstance(value, dict):
             return queries.lookup(self, value, path, lookup)
         if callable(value) and is_code(value):
@@ -167,14 +167,14 @@ class Watcher:
         return None
 
     def unspied(self, value: Any) -> None:
-        """For a value that the traced code gets as it is."""
+        """Guard a query that the traced code receives without a proxy, or raise if it cannot be guarded."""
         if id(value) in self.queries:
             self.guarded[*self.path_of(value), ("call", (), ())] = None
         elif queries.is_query(self, value):
             raise Untraceable(f"uses the cached function {value.__name__}, in a way that cannot be guarded")
 
     def watch(self, value: Any, source: AttrPath | Step) -> list[tuple[Any, Any]]:
-        """Returns a container's items. Reads of those cannot be seen, so all of them count as read."""
+        """Watch an object; return its items if it is a container. Item reads are invisible, so all count as read."""
         cls, watched, tables = type(value), Watched(value, source), tables_of(value)
         if tables is None or (type(source) is Step and _unpatched_attributes(value) is not None):
             raise Untraceable(f"uses {_named(cls, source)}, whose contents cannot be watched")
@@ -209,8 +209,8 @@ class Watcher:
             self.held(item, (*path, name))
 
     def held(self, value: Any, path: AttrPath) -> None:
-        """For a value that the traced code takes from its place unseen."""
-        if self.state(value, path) is not value:  # a tensor that it holds elsewhere too
+        """Guard a value that the traced code can read without being intercepted."""
+        if self.state(value, path) is not value:  # a tensor that is also reachable by another path
             if (step := self.recording.step(value)).kind != "weight":
                 raise Untraceable(f"is given {path_text(path)}, which it also holds")
             self.guarded[*path, ("is", step.detail)] = None
@@ -262,7 +262,7 @@ class Watcher:
             type.__setattr__(cls, name, patch)
 
     def _read(self, watched: Watched, name: str, value: Any, use: tuple[str, str | None] | None) -> Any:
-        """`use` is None where a library's code reads the attribute."""
+        """Record an attribute read. `use` is None when library code does the reading."""
         owner, source, cls = watched.value, watched.source, type(watched.value)
         is_module = issubclass(cls, nn.Module)
         if is_module and not watched.opened:  # its children can be reached with no attribute access
@@ -278,7 +278,7 @@ class Watcher:
         if name.startswith("__") and name not in own_tables(owner)[0]:
             self.namespaces.definitions(cls, name)
             return value
-        if is_module and name in MODULE_MACHINERY:  # the runtime guards these itself, but for their code
+        if is_module and name in MODULE_MACHINERY:  # the runtime guards these itself, except their code
             self.namespaces.definitions(cls, name)
             return self._tie(watched, name, value) if name in ("_parameters", "_buffers") else value
         is_own, inherited = STEPS["own"](owner, name) is not ABSENT, self.defined(cls, name)
@@ -296,7 +296,7 @@ class Watcher:
         return value
 
     def _read_code(self, watched: Watched, name: str, value: Any) -> Any:
-        """A method, a property or nothing at all. The class says which, as long as the instance has no such name."""
+        """Guard a method, property or missing attribute: the class defines it, unless the instance shadows it."""
         owner, source = watched.value, watched.source
         if not isinstance(source, Step) and (spy := queries.logger_method(self, owner, source, name)):
             return spy
@@ -313,7 +313,7 @@ class Watcher:
         return value
 
     def _read_unseen(self, watched: Watched, name: str) -> None:
-        """For an attribute that the traced code takes from `vars`."""
+        """Record an attribute that the traced code reads through `vars`."""
         with self.unseen():
             value = own_tables(watched.value)[0].get(name, ABSENT)
             if name not in watched.written and self._read(watched, name, value, None) is not value:
@@ -329,7 +329,7 @@ class Watcher:
             self._read_unseen(watched, name)
 
     def _tie(self, watched: Watched, name: str, table: dict[str, Any]) -> dict[str, Any]:
-        """`parameters()` lists what the tables hold, and a tied weight only once."""
+        """Guard the table and its weight tying, since `parameters()` lists its entries, and a tied weight once."""
         assert not isinstance(watched.source, Step)
         self.guarded[*watched.source, name] = None
         for key, tensor in table.items():
@@ -339,7 +339,7 @@ class Watcher:
 
 
 def _unpatched_attributes(value: Any) -> dict[str, Any] | None:
-    """Those of an object whose reads are not intercepted, so that all of them count as read."""
+    """Return the attributes of an object whose reads cannot be intercepted; all of them count as read."""
     if type(value) is SimpleNamespace:
         return vars(value)
     slots = Slots(value)

@@ -28,7 +28,7 @@ NO_TENSOR = object()
 
 OWN_CODE = ("kexp.compiler", "kexp.runtime")
 ENVIRON = type(os.environ)
-# The stand-in for a size provokes the first, and the others depend on the moment.
+# The symbolic `Size` proxy can cause the first; the others are transient.
 ACCIDENTS = (TypeError, MemoryError, RecursionError)
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
@@ -189,7 +189,7 @@ class _Frame:
         return value
 
     def is_op(self, frame: FrameType, instruction: Instruction) -> Any:
-        """Identity is not among a value's guards unless the code asks for it."""
+        """Guard an `is` test. Identity is guarded only when the code tests it."""
         watcher = self.watcher
         pair: tuple[Any, Any] = self.tops.get(instruction.argument, self.below), self.top
         if all(isinstance(one, torch.Tensor) for one in pair):
@@ -205,7 +205,7 @@ class _Frame:
         return NO_TENSOR
 
     def _closing_over(self, frame: FrameType, name: str) -> list[FunctionType]:
-        """The functions from before the trace whose variable this may be."""
+        """Return the functions, created before tracing began, that may close over this variable."""
         is_free = name in frame.f_code.co_freevars
         return [function for function in self.scope if is_free and name in function.__code__.co_freevars]
 
@@ -244,7 +244,7 @@ class _Frame:
             raise Untraceable(f"changes {path_text((*self.watcher.path_of(owner), name))}")
 
     def _bypass(self, frame: FrameType) -> None:
-        """`object.__getattribute__` reads unseen. In a `__getattribute__`, the watcher sees what comes of it."""
+        """`object.__getattribute__` evades the watcher. Allow it only in hooks whose result the watcher sees."""
         if frame.f_code.co_name not in ("__getattribute__", "__setattr__"):
             raise Untraceable("calls __getattribute__ itself")
         for name in frame.f_code.co_consts:
@@ -257,12 +257,12 @@ class _Frame:
         return spy is not None
 
     def _replace(self, table: dict[str, Any], name: str, spy: Any) -> None:
-        """Until the instruction has loaded it."""
+        """Put `spy` in the namespace until the current instruction has loaded it."""
         self.replaced = table, name, table.get(name, ABSENT)
         table[name] = spy
 
     def _builtin_spy(self, function: Any, instruction: Instruction) -> Callable[..., Any] | None:
-        """For the functions that read or write attributes, and those that ask for an object's identity or class."""
+        """Wrap the builtins that read or write attributes, or that ask for an object's identity or class."""
         if function is type and instruction.is_called:
             return self._type
         if function is isinstance and instruction.is_called:
@@ -292,7 +292,7 @@ class _Frame:
         return cls
 
     def _isinstance(self, value: Any, classes: Any) -> bool:
-        """No other guard tells a parameter from a tensor."""
+        """Guard a test for `nn.Parameter`, since no other guard distinguishes one from a tensor."""
         listed = classes if type(classes) is tuple else typing.get_args(classes) or (classes,)
         if type(value) in PLAIN_TENSORS and torch.nn.Parameter in listed and torch.Tensor not in listed:
             with self.watcher.unseen():

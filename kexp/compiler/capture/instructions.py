@@ -11,7 +11,7 @@ from typing import Any
 class Instruction:
     name: str  # variants of one instruction share it
     argument: Any
-    lookup: str | None = None  # for a load: the method of a dict through which alone its value is then used
+    lookup: str | None = None  # for a load: the dict method that is the loaded value's only use
     is_called: bool = False  # for a global: it is loaded in order to be called
 
 
@@ -21,7 +21,7 @@ ALIKE |= {"DELETE_GLOBAL": "STORE_GLOBAL", "DELETE_DEREF": "STORE_DEREF"}
 
 @functools.lru_cache(maxsize=4096)
 def instructions(code: CodeType) -> dict[int, Instruction]:
-    """By offset. An `EXTENDED_ARG` stands for the instruction after it, for which Python 3.11 gives no event."""
+    """Map offsets to instructions. An `EXTENDED_ARG` maps to the next one, for which Python 3.11 fires no event."""
     everything = list(dis.get_instructions(code))
     real = [each for each in everything if each.opname != "EXTENDED_ARG"]
     found = {each.offset: _instruction(real, place) for place, each in enumerate(real)}
@@ -36,7 +36,7 @@ def _instruction(real: list[dis.Instruction], place: int) -> Instruction:
     if "LOAD_FAST" in name:  # from 3.13 on, one instruction may store or load another variable first
         names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
         if name.startswith("STORE"):
-            names = None, (None if names[0] == names[1] else names[1])  # None is a value that is not known
+            names = None, (None if names[0] == names[1] else names[1])  # None marks an unknown value
         return Instruction("LOAD_FAST", names)
     if name == "IS_OP":
         return Instruction(name, _operand_start(real[:place]))
@@ -48,7 +48,7 @@ def _instruction(real: list[dis.Instruction], place: int) -> Instruction:
 
 
 def _lookup(following: list[dis.Instruction]) -> str | None:
-    """Finds the instruction that takes the value off the stack, unless a jump comes first."""
+    """Name the dict method (`get`, `in` or a subscript) that consumes the loaded value, unless a jump comes first."""
     first = following[0]
     if first.opname in ("LOAD_METHOD", "LOAD_ATTR"):
         return "get" if first.argval == "get" else None
@@ -67,7 +67,7 @@ def _lookup(following: list[dis.Instruction]) -> str | None:
 
 
 def _operand_start(preceding: list[dis.Instruction]) -> int | None:
-    """The offset at which the value on top of the stack began to be computed, unless a jump lies between."""
+    """Return the offset where the code for the top-of-stack value starts, or None if a jump intervenes."""
     pushed = 0
     for each in reversed(preceding):
         if each.opcode in dis.hasjrel or each.opname in ("COPY", "SWAP") or "_FAST_" in each.opname:

@@ -1,4 +1,4 @@
-"""Stops a torch call before it edits one of its inputs, where its name and its arguments do not say that it would."""
+"""Stops a torch call that is about to mutate an input, when neither its name nor its arguments show that it would."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,7 @@
 """Guards the code that a trace runs, and what it reads from functions, classes and Python modules.
 
-Their attributes cannot be intercepted as an instance's can, so `bytecode` reports each read. Every function that runs
-must have been reached by a path, or else a later call might run another in its place unnoticed.
+Their attributes cannot be intercepted like an instance's, so `bytecode` reports each read. Every function that runs
+must have been reached by an attribute path, or a later call might run a different one unnoticed.
 """
 
 import contextvars
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from kexp.compiler.capture.attributes import Watcher
 
 CACHED_FUNCTION = type(functools.cache(len))
-# The attributes through which these hand a call on.
+# Wrapper types, and the attributes through which they forward a call.
 WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
@@ -41,12 +41,12 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partialmethod: ("func", "args", "keywords"),
     dataclasses.Field: ("name",),
 }
-# These differ between processes, or the description of their owner holds them.
+# These differ between processes, or are already part of their owner's description.
 UNGUARDED = {"__module__", "__doc__", "__name__", "__qualname__", "__class__", "__file__", "__mro__", "__bases__"}
 
 
 def is_code(value: Any) -> bool:
-    """Whether `Namespaces`, and not the interception of attributes, takes care of this value."""
+    """Whether this value is guarded by `Namespaces` instead of by intercepting its attribute reads."""
     cls = type(value)
     kinds = (type, ModuleType, enum.Enum, threading.local, contextvars.ContextVar, DynamicClassAttribute)
     is_field = bool(cls.__flags__ & IMMUTABLE_TYPE) and hasattr(cls, "__set__")  # as a named tuple's
@@ -64,7 +64,7 @@ class Namespaces:
         self.watcher = watcher
         self.context = contextvars.copy_context()  # as it is before the forward sets anything
         self._owners: list[Any] = []  # whose attributes are guarded by name
-        self._tried: dict[str, int] = defaultdict(int)  # how many of them a name has been looked up in
+        self._tried: dict[str, int] = defaultdict(int)  # per name: how many owners it has been looked up in
         self._functions: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._outer: dict[CodeType, list[FunctionType]] = defaultdict(list)  # the running functions that define it
         self._ran: set[int] = set()
@@ -116,7 +116,7 @@ class Namespaces:
                 self.attribute(module, name)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """Guards a read from a value that `add` was given. Returns what was read, or ABSENT where code computes it."""
+        """Guard an attribute of a value passed to `add`. Return the attribute, or ABSENT if code computes it."""
         path = self.watcher.path_of(owner)
         if name in UNGUARDED:
             return ABSENT
@@ -145,7 +145,7 @@ class Namespaces:
         return value
 
     def any_attribute(self, name: str) -> None:
-        """For a read whose owner is not known, as in `settings().scale`: it may be any that has the name."""
+        """Guard a read whose owner is unknown, as in `settings().scale`, on every known owner that has the name."""
         while (place := self._tried[name]) < len(self._owners):
             self._tried[name] += 1
             owner = self._owners[place]
@@ -153,14 +153,14 @@ class Namespaces:
                 self.watcher.unspied(self.attribute(owner, name))
 
     def _is_namesake(self, owner: Any, name: str) -> bool:
-        """Whether the read is surely not of this owner, as `blocks[0].load` is not `torch.load`."""
+        """Whether this owner's attribute only shares the name, as `torch.load` does with `blocks[0].load`."""
         if isinstance(owner, type):
             is_layer = issubclass(owner, torch.nn.Module) and is_library(owner.__module__)
             return is_layer and any(map(purity.is_impure, self.watcher.defined(owner, name)))
         return any(owner is module for module in (torch, numpy, os, sys)) and purity.is_impure(vars(owner)[name])
 
     def definitions(self, cls: type, name: str) -> tuple[Any, ...]:
-        """Guards what each of the class's bases has under the name, since `super()` may reach any of them."""
+        """Guard every definition of `name` along the class's MRO, since `super()` may reach any of them."""
         if cls.__flags__ & IMMUTABLE_TYPE or name in UNGUARDED | {"__dict__"} or not self.watcher.knows(cls):
             return ()
         path = (*self.watcher.path_of(cls), ("definitions", name))
@@ -172,12 +172,12 @@ class Namespaces:
         return found
 
     def any_store(self, name: str) -> None:
-        """For a write whose owner is not known, as in `Model.calls += 1`."""
+        """Handle a write whose owner is unknown, as in `Model.calls += 1`: save the old values for `undo_stores`."""
         self.any_attribute(name)
         self._stores += [(owner, name, _table(owner).get(name, ABSENT)) for owner in self._owners]
 
     def undo_stores(self) -> str | None:
-        """Returns the name of an attribute that was changed, if one was."""
+        """Undo the writes noted by `any_store`, and return the path of a changed attribute, if any."""
         changed = None
         for owner, name, before in reversed(self._stores):
             if _table(owner).get(name, ABSENT) is not before:
@@ -186,7 +186,7 @@ class Namespaces:
         return changed
 
     def scope(self, frame: FrameType) -> list[FunctionType]:
-        """The function that a frame runs. For one that was made during the trace, those in which it is defined."""
+        """Return the function that a frame runs or, if it was created during the trace, the enclosing functions."""
         code = frame.f_code
         found = self._running(frame)
         if not found and (outer := [one for one in self._outer[code] if one.__globals__ is frame.f_globals]):
@@ -217,7 +217,7 @@ class Namespaces:
                 self.watcher.state(values, (*path, name))
 
     def _running(self, frame: FrameType) -> list[FunctionType]:
-        """One decorator's wrappers share their code, and differ in their closures."""
+        """Find a frame's function by its closure too, since one decorator's wrappers share a code object."""
         free = frame.f_locals if frame.f_code.co_freevars else {}
         return [
             function
@@ -227,7 +227,7 @@ class Namespaces:
         ]
 
     def _search(self, frame: FrameType, names: list[str] | None) -> list[FunctionType]:
-        """Finds a method that Python called itself, such as a constructor or an operator, in the classes seen."""
+        """Search the known classes for a method that Python called implicitly, such as `__init__` or an operator."""
         for cls in [owner for owner in self._owners if isinstance(owner, type)]:
             for name in names or {name for base in cls.__mro__ for name in vars(base)}:
                 if any(_leads_to(value, frame.f_code) for value in self.watcher.defined(cls, name)):

@@ -1,4 +1,4 @@
-"""Where an object keeps its state, so that a trace can find what the traced code wrote there, and take it back."""
+"""Locates an object's state, so that a trace can find and undo what the traced code wrote to it."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, MutableMapping
@@ -42,7 +42,7 @@ class Slots(MutableMapping[str, Any]):
 
 
 def tables_of(value: Any) -> list[Any] | None:
-    """The lists and dicts that hold all of its state. None where some of it is hidden."""
+    """Return the lists and dicts that hold all of an object's state, or None if some of it is hidden."""
     if any(base.__flags__ & IMMUTABLE_TYPE and base not in SEEN_THROUGH for base in type(value).__mro__):
         return None
     is_plain = own_tables(value) or isinstance(value, CONTAINERS)

@@ -1,9 +1,9 @@
-"""Gives eager's strides and aliasing to the values on which they can be observed, and leaves all others to the kernels.
+"""Reproduces eager's strides and aliasing where they are observable; elsewhere, kernels choose the layout.
 
 The observers are the caller, who gets the results and the argument objects; `view`, which raises on some strides; and
-reads such as `is_contiguous()`. Each gets a *replica* of its input: the value at the root of the input's views is
-brought into eager's strides, and torch makes the views again as the model spelled them. A step whose strides cannot be
-predicted is left to torch, on replicas of its own inputs.
+reads such as `is_contiguous()`. Each gets a *replica* of its input: the base of the input's views is given eager's
+strides, and torch redoes the views as the model wrote them. A step whose strides cannot be predicted is left to torch,
+on replicas of its own inputs.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ STRIDE_SENSITIVE = {"view", "view_as", "view_as_complex", "is_set_to"}
 
 
 def serve_observers(recording: Recording, result: Any) -> tuple[list[Step], Any]:
-    """The trace's steps with the replicas and their guards, and its result."""
+    """Return the trace's steps, with replicas and their guards added, and its result."""
     plan = _Plan(recording)
     plan.replicated.update(steps_in([result]))
     for step in reversed(recording.steps):
@@ -43,7 +43,7 @@ class _Plan:
         self._roots: set[Step] = set()  # replicated from their own value
         self._proven: set[Step] = set()  # checks that always hold
 
-    # From the last step to the first: what each needs of the earlier ones
+    # Backward pass: what each step needs from earlier ones
 
     def visit(self, step: Step) -> None:
         original = self.recording.originals.get(step)
@@ -91,7 +91,7 @@ class _Plan:
         self.replicated.update(step for condition, step in guards if "{}" in condition)
 
     def _is_root(self, step: Step) -> bool:
-        """Whether nobody can see that its memory is another value's."""
+        """Whether the step can own its memory: no aliasing with another value is observable."""
         if step.kind != "contiguous":
             return step.kind not in (*VIEWS, "same")
         while step.kind in (*VIEWS, "same"):
@@ -100,7 +100,7 @@ class _Plan:
                 return False
         return step.kind not in (*GIVEN, "call")
 
-    # From the first step to the last: the steps that take each one's place
+    # Forward pass: the steps that replace each step
 
     def expand(self, step: Step) -> list[Step]:
         if step in self._observers:
@@ -141,5 +141,5 @@ class _Plan:
 
 
 def _is_stride_sensitive(function: Any) -> bool:
-    """Nothing is known of what an operator from `torch.ops` does with strides."""
+    """Any `torch.ops` operator counts, since its use of strides is unknown."""
     return is_operator(function) or short_name(function) in STRIDE_SENSITIVE

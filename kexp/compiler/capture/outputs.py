@@ -1,4 +1,4 @@
-"""What a traced call leaves behind, as steps: the objects that it returns, and its changes to its arguments."""
+"""Records a traced call's outputs as steps: the objects that it returns, and its mutations of its arguments."""
 
 import enum
 from collections import OrderedDict
@@ -27,10 +27,10 @@ def outcome(watcher: Watcher, returned: Any) -> tuple[Any, list[Step]]:
 class _Builder:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher, self.recording = watcher, watcher.recording
-        self._built: dict[int, tuple[Any, Step]] = {}  # with the object, which keeps its id its own
+        self._built: dict[int, tuple[Any, Step]] = {}  # holds the object, so that its id is not reused
 
     def encode(self, value: Any) -> Any:
-        """The step or the constant that gives this value again."""
+        """Return the step or constant that reproduces this value."""
         if isinstance(value, (torch.Tensor, *LITERALS)):
             return self.recording.encode(value)
         if watched := self.watcher.watched.get(id(value)):
@@ -61,7 +61,7 @@ class _Builder:
                 found += [Step("write", "{}[:] = {}", (source, self._parts(table)))] if keys else []
             elif list(table)[: len(copy)] != list(copy):
                 raise Untraceable(f"deletes or moves a part of a {type(watched.value).__name__}")
-            # An attribute that was given the value that it had may have another on the next call.
+            # Replay a write even if it left the attribute unchanged: the old value may differ on the next call.
             elif entries := {
                 key: table[key] for key in table if key in keys or (not is_items and key in watched.written)
             }:

@@ -1,4 +1,4 @@
-"""Which functions and classes of the libraries, whose code is not followed, a flat forward can do without calling."""
+"""Classifies the library functions and classes, which are not traced into, that a flat forward can safely skip."""
 
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -9,7 +9,7 @@ from kexp.runtime.guards.code import is_library, module_name
 from kexp.runtime.guards.describe import is_builtin
 from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE
 
-# Their results follow from their arguments. The rest of the standard library is clocks, files, logs and random numbers.
+# Results here depend only on arguments. The rest of the standard library is clocks, files, logs and random numbers.
 PURE_MODULES = {
     *("builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "typing", "types"),
     *("enum", "dataclasses", "contextlib", "contextvars", "copy", "copyreg", "inspect", "numbers", "fractions"),
@@ -26,7 +26,7 @@ IMPURE_NAMES = {
         *("DisableTorchFunction", "to_dlpack", "_to_dlpack"),  # what follows these is hidden from the tracer
     },
 }
-# The runtime checks these itself, or they hold only inside a CUDA graph's capture, where torch's calls are the same.
+# The runtime checks these itself, or they are true only during CUDA graph capture, where torch's calls are the same.
 SETTLED_QUERIES = {
     *("is_compiling", "is_exporting", "is_dynamo_compiling", "is_tracing", "is_scripting", "is_autocast_enabled"),
     *("get_default_dtype", "is_current_stream_capturing", "is_tensor", "is_storage"),
@@ -39,7 +39,7 @@ def package(value: Any) -> str:
 
 
 def is_unfollowed(value: Any) -> bool:
-    """A function or a class of a library, or of an extension module."""
+    """Whether it is a function or class of a library or an extension module, which is not traced into."""
     is_native = is_builtin(value) or (isinstance(value, type) and value.__flags__ & IMMUTABLE_TYPE)
     return bool(is_native) or (isinstance(value, type | FunctionType) and is_library(module_name(value)))
 
@@ -61,7 +61,7 @@ def _is_pure(value: Any) -> bool:
 
 
 def is_query(value: Any) -> bool:
-    """A function of torch that reports a setting, such as `is_grad_enabled`. Guards ask it again on each call."""
+    """Whether it is a torch function that reports a setting, like `is_grad_enabled`. Guards repeat it per call."""
     if type(value) not in (FunctionType, BuiltinFunctionType, MethodType) or package(value) != "torch":
         return False
     name = value.__name__

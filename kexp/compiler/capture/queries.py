@@ -1,4 +1,4 @@
-"""Stand-ins that the traced code gets for a moment, to show which key it looks up or which question it asks."""
+"""Short-lived proxies that record which dict key the traced code looks up, or which query it calls."""
 
 import functools
 import logging
@@ -21,12 +21,12 @@ LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.W
 
 
 def is_query(watcher: "Watcher", value: Any) -> bool:
-    """A function whose answer depends on what cannot be watched: a setting of torch, or a cache."""
+    """Whether a function's result depends on state that cannot be watched: a torch setting or a cache."""
     return _is_cached(value) or id(value.__func__ if type(value) is MethodType else value) in watcher.queries
 
 
 def query(watcher: "Watcher", function: Callable[..., Any], path: AttrPath) -> Callable[..., Any]:
-    """Each call of the result becomes a guard, which makes the same call and expects the same answer."""
+    """Wrap a query so that each call adds a guard, which repeats the call and expects the same result."""
 
     def ask(*args: Any, **kwargs: Any) -> Any:
         with watcher.unseen():
@@ -52,14 +52,14 @@ def _is_cached(function: Any) -> bool:
 def _can_call_again(watcher: "Watcher", arguments: list[Any], result: Any) -> bool:
     """Whether the flat forward can make the call, so that one such as `warn_once` runs only on its own branch.
 
-    A CUDA graph would not repeat it, so there it must have no answer to check.
+    A CUDA graph replay would skip the call, so off the CPU it must have no result to check.
     """
     on_cpu = all(device.type == "cpu" for device in watcher.recording.devices)
     return all(type(value) in LITERALS for value in (*arguments, result)) and (on_cpu or result is None)
 
 
 def logger_method(watcher: "Watcher", logger: Any, path: AttrPath, name: str) -> Callable[..., Any] | None:
-    """A message at a level that is switched off is no effect, as long as that level stays off."""
+    """Wrap a logger's method: logging at a disabled level is allowed, under a guard that it stays disabled."""
     if not isinstance(logger, logging.Logger) or (name not in LOG_LEVELS and name != "isEnabledFor"):
         return None
     is_enabled = query(watcher, logger.isEnabledFor, (*path, ("attribute", "isEnabledFor")))
@@ -74,7 +74,7 @@ def logger_method(watcher: "Watcher", logger: Any, path: AttrPath, name: str) ->
 
 
 class Lookup:
-    """For a dict of which the code is about to read one entry. A registry may then grow without failing a guard."""
+    """A dict proxy that guards only the entry being read, so that a registry can grow without failing a guard."""
 
     def __init__(self, table: dict[Any, Any], read: Callable[[Any], Any]) -> None:
         self._table, self._read = table, read
@@ -98,7 +98,7 @@ class _OwnLookup:
 
 
 def lookup(watcher: "Watcher", table: Any, path: AttrPath, method: str) -> Any:
-    """A stand-in for a dict on which `method` is about to be called. None where all of the dict must be guarded."""
+    """Return a proxy for a dict on which `method` is about to be called, or None if all of it must be guarded."""
     if type(table) is dict:
 
         def read(key: Any) -> None:
@@ -123,7 +123,7 @@ def _fixed(value: Any) -> Any:
 
 
 def _stored(watcher: "Watcher", path: AttrPath, value: Any) -> Any:
-    """An argument as `Values` reads it back."""
+    """Encode an argument in the form that `Values.argument` decodes."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is tuple:

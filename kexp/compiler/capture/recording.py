@@ -1,4 +1,4 @@
-"""The steps of a trace so far, and which step each live tensor stands for."""
+"""The steps of a trace so far, and the step that each live tensor is bound to."""
 
 import numbers
 import weakref
@@ -29,12 +29,12 @@ def version(tensor: torch.Tensor) -> int:
 
 @dataclass
 class Original:
-    """The call behind a step, as the model spelled it."""
+    """The call behind a step, as the model wrote it."""
 
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    returns_input: bool = False  # the very object, at any size
+    returns_input: bool = False  # returns the input object itself, at any size
     is_edit: bool = False  # in place, so the result keeps the strides of the first input
 
 
@@ -42,7 +42,7 @@ class Original:
 class _Binding:
     tensor: weakref.ref[torch.Tensor]
     step: Step
-    edits: tuple[int, int]  # of its memory when it was bound: those that were traced, and those that torch counted
+    edits: tuple[int, int]  # its memory's mutations when bound: the traced count, and torch's version
     identity: Step  # the earliest step whose result may be this very object, in the original code
     may_overlap: bool = False  # several of its elements may have one address
 
@@ -62,7 +62,7 @@ class Recording:
         self._from_floats: set[Step] = set()
 
     def close(self) -> None:
-        """`torch.utils.swap_tensors` refuses a tensor that is referred to weakly."""
+        """Drop the weak references to tensors, which `torch.utils.swap_tensors` rejects."""
         self._tensors.clear()
 
     def add(self, step: Step) -> Step:
@@ -76,7 +76,7 @@ class Recording:
         self.add(Step("check", condition, args))
 
     def bind(self, tensor: torch.Tensor, step: Step) -> None:
-        """From now on the tensor stands for the step. Where no rule gave the step a shape, its sizes are symbols."""
+        """Bind the tensor to the step. If no shape rule gave the step a shape, its sizes become new symbols."""
         require_plain(tensor)
         step.dtype, step.was_contiguous = tensor.dtype, tensor.is_contiguous()
         self.strides[step] = tensor.stride()
@@ -95,7 +95,7 @@ class Recording:
     def bind_result(
         self, result: torch.Tensor, step: Step, name: str, inputs: list[torch.Tensor], keywords: dict[str, Any]
     ) -> torch.Tensor:
-        """Returns what the traced code is to get: a tensor stands for one step, so it is never one of the inputs."""
+        """Bind a call's result. Return a new object if it is an input, since a tensor is bound to only one step."""
         require_plain(result)
         same = result if self.knows(result) else None
         if same is None and inputs and may_skip_copy(name, keywords, inputs[0], result):
@@ -111,7 +111,7 @@ class Recording:
         return result
 
     def begin_edit(self, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
-        """Refuses an in-place call that a copy cannot stand in for. Every other view of the memory becomes stale."""
+        """Reject an in-place call that cannot be done on a copy. All other views of the memory become stale."""
         memory = self.aliases.memory(tensor)
         if memory.is_given:
             raise Untraceable("changes an argument or a weight in place, or what may be a view of one")
@@ -127,7 +127,7 @@ class Recording:
         return self.aliases.memory(tensor).edits, version(tensor)
 
     def weight(self, tensor: torch.Tensor, path: AttrPath) -> torch.Tensor:
-        """A tied weight gets a tensor of its own for each path, so that the forward still holds once it is untied."""
+        """Record a weight. A tied one gets a new tensor per path, so that the forward stays valid if it is untied."""
         if self.knows(tensor):
             tensor = torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad and not tensor.is_inference())
         self._give(tensor, self.add(Step("weight", shape=tuple(tensor.shape), detail=path)))
@@ -149,13 +149,13 @@ class Recording:
             self._from_floats.add(step)
 
     def require_given_unchanged(self) -> None:
-        """Code that the tracer cannot see into, such as TorchScript, may have edited one after its last use."""
+        """Catch opaque code, such as TorchScript, that mutated an argument or a weight after its last traced use."""
         for step in self.steps:
             if step.example is not None and self._edits(step.example) != self._tensors[id(step.example)].edits:
                 raise Untraceable("changes an argument or a weight in place")
 
     def compares_identity(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Holds the trace to calls in which `a is b` has the answer that it has now."""
+        """Specialise the trace on the current result of `a is b`."""
         if a is b:
             return
         steps = [self.step(a), self.step(b)]
@@ -166,13 +166,13 @@ class Recording:
             raise Untraceable("asks whether two tensors are one object, which they may be")
 
     def check_object(self, tensor: torch.Tensor, condition: str, *args: Any) -> None:
-        """Only the caller's tensors can be parameters, or have Python attributes that the traced code did not set."""
+        """Add a check only for the caller's tensors: no others can be parameters or carry unknown attributes."""
         self.step(tensor)
         if (identity := self._tensors[id(tensor)].identity).kind in GIVEN:
             self.add(Step("check", condition, (identity, *args), detail=OF_OBJECT))
 
     def is_computed(self, step: Step) -> bool:
-        """Whether its values depend on floating-point weights or arguments, as those of masks and token ids do not."""
+        """Whether it depends on floating-point weights or arguments. Masks and token ids do not."""
         return step in self._from_floats
 
     def knows(self, tensor: torch.Tensor) -> bool:

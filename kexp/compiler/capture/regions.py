@@ -22,8 +22,8 @@ from kexp.runtime.override import stand_in
 
 Call = tuple[Sequence[Any], Mapping[str, Any]] | Callable[[nn.Module], object]
 
-SIZES = ("leaf", "layer", "model")  # a layer is any module that holds no stack of alike ones
-MAX_TRACES = 16  # of one region: a call that misses them all tries each in turn
+SIZES = ("leaf", "layer", "model")  # a layer has children, but no stack of repeated blocks
+MAX_TRACES = 16  # per region: a call that fails all their checks tries each in turn
 
 
 @dataclass
@@ -31,12 +31,12 @@ class Region:
     path: str
     size: str
     parameters: list[str]
-    traces: list[Trace] = field(default_factory=list)  # none of which serves another's call
+    traces: list[Trace] = field(default_factory=list)  # none covers another's call
 
 
 @dataclass
 class Example:
-    """A call of a region that no traced region surrounds. Its trace keeps the arguments."""
+    """A call of an outermost traced region. Its trace keeps the example arguments."""
 
     call: int  # the index in `calls`
     path: str
@@ -71,7 +71,7 @@ def find_regions(model: nn.Module, calls: Sequence[Call]) -> Regions:
 
 @dataclass
 class _Kind:
-    """Calls of one module that look alike."""
+    """Calls of one module with the same signature, as summarised by `_sketch`."""
 
     tries: int
     traced: bool = False
@@ -87,7 +87,7 @@ class _Finder:
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         self._recording: Recording | None = None
         self._surrounded = False
-        self._running: list[tuple[str, Trace]] = []  # the calls under way that have just been traced
+        self._running: list[tuple[str, Trace]] = []  # the calls in progress that have just been traced
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -121,7 +121,7 @@ class _Finder:
         return forward
 
     def _visit(self, path: str, module: nn.Module, names: list[str], args: Any, kwargs: Any) -> bool:
-        """Traces the call unless enough like it have been. Returns whether calls of its kind can be traced."""
+        """Trace the call unless enough similar ones have been. Return whether calls of its kind are traceable."""
         arguments = by_name(names, args, kwargs)
         values = leaves(arguments.values())
         if any(isinstance(value, torch.Tensor) and value.is_nested for value in values):
@@ -165,7 +165,7 @@ class _Finder:
             recording.close()
 
     def _keep(self, region: Region, traced: Trace, is_example: bool) -> bool:
-        """False where an earlier trace handles the same calls."""
+        """Add a trace to the region. Return False if an earlier trace already covers its calls."""
         self._running.append((region.path, traced))
         if not is_example:
             for step in traced.graph.steps:
@@ -176,14 +176,14 @@ class _Finder:
         return True
 
     def _withdraw(self) -> None:
-        """torch's encoder drops padding through nested tensors, but not while it is traced, so the traces differ."""
+        """Drop the running calls' traces: torch's encoder skips padding with nested tensors, but not when traced."""
         for path, traced in self._running:
             self.refused.setdefault(path, "it uses nested tensors")
             self.regions[path].traces = [other for other in self.regions[path].traces if other is not traced]
 
 
 def _respelled(names: list[str], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The same call in the other usual way: people write both `model(ids)` and `model(input_ids=ids)`."""
+    """Swap positional and keyword style, since people write both `model(ids)` and `model(input_ids=ids)`."""
     if args:
         return (), by_name(names, args, kwargs)
     first = [name for name in names[:1] if name in kwargs]
@@ -191,7 +191,7 @@ def _respelled(names: list[str], args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def _sketch(value: Any) -> Any:
-    """What code usually branches on: a length of 1, and whether a mask hides anything."""
+    """Summarise a value by what code usually branches on: sizes of 1, and whether a mask hides anything."""
     if not isinstance(value, torch.Tensor):
         return value if isinstance(value, LITERALS) else type(value)
     if value.layout is not torch.strided:

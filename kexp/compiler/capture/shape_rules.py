@@ -1,7 +1,7 @@
-"""The calls whose result's shape kexp can tell, each brought into one standard form.
+"""Shape rules: for each supported call, the symbolic shape of its result and a canonical form of the call.
 
-A rule takes the sizes, and then the call's own arguments with steps for tensors. It returns the step to record, or None
-to leave the call as it is. Whatever it assumes of the sizes, it makes a check.
+A rule takes the trace's `Sizes`, then the call's arguments with steps in place of tensors. It returns the step to
+record, or None to leave the call as it is. It adds a check for every assumption about sizes.
 """
 
 import functools
@@ -28,7 +28,7 @@ POINTWISE = ARITHMETIC | {
 
 RULES: dict[str, Callable[..., Step | None]] = {}  # by the name of the function or the method
 WITH_MASKS = ("masked_fill", "scaled_dot_product_attention")  # the other rules are for floating-point tensors alone
-WITH_SIZES = ("view", "reshape", "unflatten", "expand", "getitem", "masked_fill")  # the others get constants
+WITH_SIZES = ("view", "reshape", "unflatten", "expand", "getitem", "masked_fill")  # the others get sizes fixed
 
 
 def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -45,7 +45,7 @@ def _listed(values: Sequence[Any]) -> list[Any]:
 
 
 def _inner(sizes: Sizes, step: Step, of: Step) -> Step:
-    """Records a step on the way to a rule's result."""
+    """Record an intermediate step of a rule."""
     step.dtype, step.site = of.dtype, of.site
     sizes.steps.append(step)
     return step
@@ -133,7 +133,7 @@ def expand(sizes: Sizes, x: Step, *wanted: Any) -> Step | None:
 
 @rule()
 def getitem(sizes: Sizes, x: Step, index: Any) -> Step | None:
-    """For indices that take the same part whatever the sizes are."""
+    """Handles only constant indices and slices that select the same part at every size."""
     parts = list(index) if isinstance(index, tuple) else [index]
     if 0 in x.shape or not all(type(leaf) is int or leaf is None or leaf is Ellipsis for leaf in leaves(parts)):
         return None
@@ -180,7 +180,7 @@ def pieces(sizes: Sizes, name: str, x: Step, results: Sequence[Tensor], dim: int
 
 
 def broadcast(sizes: Sizes, shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
-    """A size that is 1 only in this call may be 1 or the result's in others, so it binds nothing."""
+    """Broadcast shapes. A size that is 1 in the example is only checked to be 1 or the result's size."""
     result = []
     for dims in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         varying = sorted((dim for dim in dims if dim != 1), key=lambda dim: (sizes.hint(dim) == 1, age(dim)))
@@ -194,7 +194,7 @@ def broadcast(sizes: Sizes, shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...
 
 
 def broadcast_to(sizes: Sizes, shape: tuple[Dim, ...], target: tuple[Dim, ...]) -> None:
-    """For an operand that may not widen the result, as that of a call in place."""
+    """Check that an operand broadcasts to `target` without enlarging it, as an in-place call requires."""
     for dim, full in zip(shape[::-1], target[::-1], strict=False):
         if sizes.hint(dim) != 1:
             sizes.equate(dim, full)
@@ -216,7 +216,7 @@ def _shaped(function: Callable[..., Any], sizes: Sizes, x: Step) -> Step:
     return Step("shaped", function, (x,), shape=x.shape)
 
 
-# The width of a rotary table must stay a constant, since models cut their heads by it.
+# The width of a rotary table must stay a constant, since models slice their heads by it.
 RULES.update({name: functools.partial(_shaped, getattr(Tensor, name)) for name in ("cos", "sin")})
 
 
@@ -279,7 +279,7 @@ def cat(sizes: Sizes, tensors: Sequence[Step], dim: int = 0) -> Step | None:
     return Step("cat", torch.cat, (list(tensors), axis), shape=tuple(shape))
 
 
-# Products
+# Matmuls
 
 
 @rule()

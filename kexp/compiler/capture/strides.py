@@ -1,4 +1,4 @@
-"""The strides that eager gives each value of a trace, where they follow from its sizes and from guards on its inputs.
+"""Predicts eager's strides for each traced value, where they follow from its sizes and from guards on its inputs.
 
 The stride of an axis of size 1 addresses nothing, and is not predicted.
 """
@@ -25,7 +25,7 @@ USES_FLASH = "torch.backends.cuda.flash_sdp_enabled()"  # the CPU's attention fo
 DENSE_KINDS = ("linear", "matmul", "lookup", "contiguous")
 DENSE_CALLS = {"layer_norm", "softmax", "log_softmax", "masked_fill", "mean", "sum", "amax", "amin", "var"}
 DENSE_CALLS |= {"gather", "index_select", "new_zeros", "new_ones", "new_full"}
-IN_ORDER = {"add", "sub", "mul", "div", "truediv"}  # torch asks their operands for an order of axes as they are written
+IN_ORDER = {"add", "sub", "mul", "div", "truediv"}  # for these, the operands' written order sets the output layout
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class EagerStrides:
                     self.derived[step] = prediction
 
     def of(self, step: Step, guard: str = IS_CONTIGUOUS) -> Prediction | None:
-        """Where no rule gives the strides, a guard can, if the example passes it other than through a size of 1."""
+        """Return derived strides, or else dense ones under `guard`, if the example is dense even on size-1 axes."""
         if step in self.derived or step not in self.recording.strides or 0 in step.shape:
             return self.derived.get(step)
         example, dense = self.recording.strides[step], dense_strides(step.shape)
@@ -94,7 +94,7 @@ class EagerStrides:
         return self._row_major(step, operands)
 
     def _following(self, step: Step, x: Step) -> Prediction | None:
-        """Strides with no gaps, in the order of x's."""
+        """Return dense strides with the same axis order as `x`."""
         source = self.of(x, IS_ROW_MAJOR) if same_shape(x.shape, step.shape) else None
         if source is None or any(dim != 1 and stride == 0 for dim, stride in zip(x.shape, source.strides, strict=True)):
             return None
@@ -104,7 +104,7 @@ class EagerStrides:
         return replace(source, strides=tuple(strides[order.index(axis)] for axis in range(len(order))))
 
     def _row_major(self, step: Step, operands: Sequence[Step]) -> Prediction | None:
-        """Contiguous, if no operand asks for another order."""
+        """Return contiguous strides, if every operand is row-major."""
         guards = frozenset[Guard]()
         for x in operands:
             source = self.of(x, IS_ROW_MAJOR)
@@ -127,7 +127,7 @@ class EagerStrides:
         return replace(dense, guards=min(witnesses, key=len)) if witnesses else None
 
     def _attention(self, step: Step) -> Prediction | None:
-        """The CPU's flash attention follows its query. What that cannot take comes out contiguous."""
+        """CPU flash attention copies its query's layout; inputs that it cannot take give a contiguous result."""
         q, k, v, mask = step.args
         following = self._following(step, q) if same_shape(q.shape, step.shape) else None
         if following is None or list(self.recording.devices) != [torch.device("cpu")]:
@@ -143,7 +143,7 @@ class EagerStrides:
 
 
 def _order(shape: Dims, strides: Dims) -> list[int] | None:
-    """The axes, outermost first. Those that do not move through memory stay in place. None if it depends on sizes."""
+    """Sort the axes outermost first; size-1 and stride-0 axes stay put. None if the order depends on sizes."""
     order = list(range(len(shape)))
     if is_dense(shape, strides):
         return order

@@ -24,28 +24,28 @@ from kexp.compiler.printer import function_name, is_operator, short_name
 from kexp.compiler.shapes import OF_SIZES, Size
 from kexp.runtime.flat import edited
 
-# What the checks on arguments and weights settle, or what cannot change a result.
+# Reads that need no guard: the checks on arguments and weights determine them, or they cannot change a result.
 SETTLED = {
     *("dtype", "device", "layout", "dim", "ndim", "ndimension", "element_size", "itemsize", "get_device", "type"),
     *("is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested", "is_sparse"),
     *("result_type", "hash"),
 }
-OF_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf"}  # settled for all but the caller's tensors and their views
+OF_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf"}  # need a guard only on the caller's tensors and their views
 GUARDED = OF_AUTOGRAD | {"is_contiguous", "is_inference"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 READ_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias", "set_"}
 READ_STRIDES |= {"resize_", "resize_as_"}
-CHANGE_OBJECT = {"requires_grad_", "share_memory_", "rename_"}  # in place, but not in what a copy would keep
+CHANGE_OBJECT = {"requires_grad_", "share_memory_", "rename_"}  # these mutate the tensor object, not its values
 VALUE_SHAPED = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
 IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "ipow", "imod", "iand", "ior", "ixor"}
 IN_PLACE_OPERATORS |= {"ilshift", "irshift"}
 CUT_KEYWORDS = {"dim", "chunks", "split_size", "split_size_or_sections"}
-ENTERED = "multi_head_attention_forward"  # written in Python, and worth seeing into
-ON_HOST = "on host"  # marks the calls that give Python a tensor's value
+ENTERED = "multi_head_attention_forward"  # written in Python, and worth tracing into
+ON_HOST = "on host"  # marks the calls that read a tensor's value on the host
 
 
 def finish(tracer: "Tracer", result: Any) -> tuple[Graph, dict[sympy.Symbol, Any], tuple[Any, ...]]:
-    """The graph, what its declared symbols must equal, and what tells its control-flow path from another."""
+    """Return the graph, the values that its symbols must equal, and a key for its control-flow path."""
     recording = tracer.recording
     sizes = recording.sizes
 
@@ -70,7 +70,7 @@ def finish(tracer: "Tracer", result: Any) -> tuple[Graph, dict[sympy.Symbol, Any
 
 
 def _checks_first(steps: list[Step]) -> list[Step]:
-    """Each check of sizes moves up to where they become known, so that a call which misses has cost little."""
+    """Hoist each size check to where its symbols are declared, so that a call that fails it does so early."""
     declared = {symbol: place for place, step in enumerate(steps) for symbol in step.declares}
     places = {}
     for place, step in enumerate(steps):
@@ -112,7 +112,7 @@ class Tracer(TorchFunctionMode):
             raise
 
     def _handle_outside_inference(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Under inference mode torch would count no edits."""
+        """Handle the call outside inference mode, in which tensors have no version counter."""
         if not torch.is_inference_mode_enabled():
             return self._handle(func, name, args, kwargs)
         self.recording.aliases.in_inference_mode = True
@@ -155,7 +155,7 @@ class Tracer(TorchFunctionMode):
     def _run(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         args, kwargs = mapped(self._hint, (args, kwargs))
         if name == "data":
-            return args[0].detach()  # its edits must count
+            return args[0].detach()  # shares the version counter, unlike `.data`
         if not is_operator(func) and (name in shape_rules.RULES or name in CASTS or not tensors):
             return func(*args, **kwargs)
         with ReadOnly(name, tensors):
@@ -166,11 +166,11 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"calls {name}, which draws random numbers")
         if torch.is_grad_enabled() or kwargs.get("requires_grad"):
             raise Untraceable("computes gradients")
-        function_name(func)  # refuses what the forward could not name
+        function_name(func)  # raises if the forward could not name it
         self.control_path.append(name)
 
     def _guarded(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """A property that the forward reads again."""
+        """Read a tensor property, and add a check that it has the same value on later calls."""
         step, value = self.recording.step(args[0]), func(*args, **kwargs)
         if name in OF_AUTOGRAD and step not in self.recording.given_steps:
             return value
@@ -222,7 +222,7 @@ class Tracer(TorchFunctionMode):
         return mapped(lambda leaf: self.sizes.fix(leaf) if isinstance(leaf, sympy.Expr) else leaf, tree)
 
     def _edit(self, func: Any, name: str, given: Any, keywords: Any, tensors: list[Tensor]) -> Any:
-        """From now on the tensor stands for an edited copy of its value."""
+        """Record an in-place call as an out-of-place one, and rebind the tensor to its result."""
         recording, plain = self.recording, name[1:] if name in IN_PLACE_OPERATORS else name.removesuffix("_")
         args, kwargs = mapped(recording.encode, (given, keywords))
         self._note(func, plain, args, kwargs)
@@ -272,7 +272,7 @@ class Tracer(TorchFunctionMode):
         return type(result)([x if x is None else bind(x, step, name, tensors, kwargs) for x, step in pairs])
 
     def _number(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        """A branch on a mask takes few ways, each of which can be traced. One on activations would rarely repeat."""
+        """Record a scalar read on the host. A branch on a mask has few paths; one on activations rarely repeats."""
         if any(map(self.recording.is_computed, steps_in((args, kwargs)))):
             raise Untraceable(f"reads computed values in Python, through {name}")
         if type(result) is not bool and (type(result) is not int or name != "item"):
@@ -285,7 +285,7 @@ class Tracer(TorchFunctionMode):
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Step:
-    """A call that passed on the example may raise on another, unless it takes constants alone or is a plain slice."""
+    """Record a generic call. It may raise on other inputs, unless it takes only constants or is a plain slice."""
     varying = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Step | sympy.Expr)]
     is_slice = function is Tensor.__getitem__ and len(varying) == 1
     if is_slice:
@@ -310,7 +310,7 @@ def _is_same(tensor: Tensor, result: Tensor) -> bool:
 
 
 def _is_random(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
-    """The generator's state shows this on the CPU. These are the usual ways on any device."""
+    """Detect the usual random ops by name, on any device. On the CPU, the RNG state reveals any others."""
     if name in DROPOUTS:
         return bool(kwargs.get("training", args[-1] is True) and kwargs.get("p", True))
     if name == "scaled_dot_product_attention":

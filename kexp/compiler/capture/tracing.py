@@ -1,7 +1,7 @@
 """Traces one call of a module, by running it on the real tensors with symbolic sizes.
 
-The forward that results has no effects until its last lines, so any of its checks may miss at any point: what depends
-on a mask's values or on a cache's length can be checked where the original code looked at it.
+The resulting forward has no side effects until its last lines, so a check may fail at any point: a condition on a
+mask's values or a cache's length can be checked just where the original code read it.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class Trace:
     arguments: tuple[str, ...]
     positional: int | None  # how many of them were passed by position, where the traced code could tell
     guards: dict[AttrPath, str]
-    control_path: tuple[Any, ...]  # the same for two calls that took the same way through the code
+    control_path: tuple[Any, ...]  # equal for two calls that took the same control-flow path
     devices: tuple[torch.device, ...]
     home: str  # the Python module that defines the model's class
 
@@ -57,7 +57,7 @@ def parameters(module: nn.Module) -> list[str]:
 
 
 def is_decorated(module: nn.Module) -> bool:
-    """Whether the forward's signature is borrowed, so that its code may see how each argument was passed."""
+    """Whether the forward is wrapped, so that its code may see how each argument was passed."""
     return any(hasattr(type(module).forward, name) for name in ("__wrapped__", "__signature__"))
 
 
@@ -110,7 +110,7 @@ def _refuse_obstacle(module: nn.Module, outside: list[nn.Module]) -> None:
 
 @contextlib.contextmanager
 def _undone(watcher: Watcher) -> Iterator[None]:
-    """Takes back what the traced code did, and refuses what of that a flat forward would not do."""
+    """Undo the traced code's side effects, and raise `Untraceable` for those that a flat forward would not repeat."""
     random_state, collects = torch.get_rng_state(), gc.isenabled()
     gc.disable()  # a finaliser would look like code that the forward runs
     try:
@@ -125,7 +125,7 @@ def _undone(watcher: Watcher) -> Iterator[None]:
             raise Untraceable("sets a context variable")
     except Untraceable:
         raise
-    except Exception as error:  # the module may be anybody's
+    except Exception as error:  # the module can run arbitrary code
         reason = watcher.refusal or f"raised {type(error).__name__} when traced: {error}".splitlines()[0]
         raise Untraceable(str(reason)) from error
     finally:
@@ -139,7 +139,7 @@ def _undone(watcher: Watcher) -> Iterator[None]:
 
 
 def _guard_outside_modules(watcher: Watcher, module: nn.Module) -> list[nn.Module]:
-    """Those that it uses and that are not its children, which its `eval()` does not reach."""
+    """Guard `training` on the modules that it uses but does not contain, which its `eval()` misses; return them."""
     inside = set(module.modules())
     outside = [one.value for one in watcher.watched.values() if isinstance(one.value, nn.Module)]
     outside = [one for one in outside if one not in inside]
@@ -148,7 +148,7 @@ def _guard_outside_modules(watcher: Watcher, module: nn.Module) -> list[nn.Modul
 
 
 def _guard_outside_tensors(watcher: Watcher) -> None:
-    """A global tensor is refused when it is used, unless it is a weight too, whose step it then stands for."""
+    """Guard that a global tensor is the weight that it was traced as. Using any other global tensor is rejected."""
     for tensor, path in watcher.outside_tensors:
         if watcher.recording.knows(tensor):
             if (step := watcher.recording.step(tensor)).kind != "weight":

@@ -1,4 +1,4 @@
-"""The C++ files behind a model's kernel calls. Sites that compute the same share one."""
+"""The C++ files for a model's kernel calls. Call sites with the same computation share a file."""
 
 import dataclasses
 import hashlib
@@ -27,15 +27,15 @@ Spec = dict[str, Any]  # what the runtime needs to bind a kernel
 
 TILE_NAMES = {tile.name: tile for tile in TILES}
 PREFETCH = (HERE / "templates/prefetch.cpp").read_text()
-USUAL_ROWS = 128  # at which an untuned kernel's parameters are chosen
+USUAL_ROWS = 128  # the row count that an untuned kernel's parameters are chosen for
 
 
 class Kernels:
-    """`chosen` has, by label, the candidate that won (of kexp's C++ only the parameters are used), or None."""
+    """`chosen` maps a label to its winning candidate, or None. Of a `cpp` winner, only the parameters are used."""
 
     def __init__(self, chosen: Mapping[str, Candidate | None]) -> None:
         self.chosen = chosen
-        # Every header, needed or not: builds are cached by all that lies beside a source, and so shared among models.
+        # Include every header: the build cache is keyed by all headers beside a source, so models then share builds.
         self.sources = {f"kernels/{path.name}": path.read_text() for path in sorted(HERE.glob("include/*.h"))}
         self._files: dict[tuple[Any, ...], str] = {}
         self.entries: dict[str, str] = {}  # by label: the promoted kernels that are called with tensors
@@ -50,7 +50,7 @@ class Kernels:
                 self.entries[label] = f"{folder}/{candidate.entry}"
 
     def wanted(self, label: str) -> bool:
-        """Whether kexp's C++ is to serve."""
+        """Whether to use kexp's C++ kernel for this label."""
         return label not in self.chosen or getattr(self.chosen[label], "family", None) == "cpp"
 
     def product(self, product: Gemm, dtype: torch.dtype, n: int) -> Spec:
@@ -72,7 +72,7 @@ class Kernels:
         }
 
     def attention(self, label: str, dtype: torch.dtype) -> tuple[Spec, int]:
-        """With the number of keys in a block."""
+        """Return the attention kernel's spec, and the number of keys per block."""
         params = self._params(label)
         tile = TILE_NAMES[params.get("tile", TILES[0].name)]
         if (key := ("attention", dtype, tile)) not in self._files:
@@ -86,7 +86,7 @@ class Kernels:
         return {"file": self._files[key], "function": "rope"}
 
     def rows(self, formula: Formula, plan: Plan) -> Spec:
-        """Threads and stores stay as suits any number of rows, since a tuning knows only its own."""
+        """Keeps the default threads and stores, which suit any row count; a tuning was measured at only one."""
         usual = search_space.ranked(search_space.space(plan, [(USUAL_ROWS, formula.width)], 1))[0]
         tuned, name = self._tuned(usual, formula.label), _identifier(formula.label.split()[0])
         if (key := ("rows", formula, tuned)) not in self._files:

@@ -1,4 +1,4 @@
-"""Writes regions.json, which says which flat forward serves which module, and under which guards."""
+"""Writes regions.json, which lists the flat forwards and guards for each module."""
 
 import functools
 import json
@@ -33,7 +33,7 @@ class RegionsFile:
         )
         earlier = self._guards.setdefault(path, {})
         if any(earlier.get(attr_path, text) != text for attr_path, text in guards.items()):
-            return  # the workload changed the model between two calls, and the first state is the one that is served
+            return  # the workload changed the model between two calls; keep only the first state
         earlier |= guards
         stem = re.sub(r"\W", "_", path, flags=re.ASCII)[-80:] or "model"
         file = self.files.setdefault(forward.text, f"forwards/{len(self.files):02}_{stem}.py")
@@ -52,7 +52,7 @@ class RegionsFile:
 
     def text(self, structure: Mapping[str, str], kernels: list[str]) -> str:
         """JSON with one entry a line."""
-        numbers: dict[tuple[AttrPath, str], int] = {}  # alike regions have the same guards
+        numbers: dict[tuple[AttrPath, str], int] = {}  # identical regions share their guards
         regions = {
             path: region | {"guards": [numbers.setdefault(guard, len(numbers)) for guard in self._guards[path].items()]}
             for path, region in self._regions.items()
@@ -77,7 +77,7 @@ class RegionsFile:
 
 
 def _torch_guards(forward: Forward) -> dict[AttrPath, str]:
-    """A rewrite may call a function that the original code does not, and a patch of it must then change nothing."""
+    """Guard the torch functions that the forward calls against patching; a rewrite may have introduced them."""
     called = re.findall(r"\b(F|torch)\.(\w+)\(", forward.text)
     attr_paths = [(("module", TORCH_MODULES[module]), name) for module, name in called]
     return {attr_path: describe(follow(None, attr_path)) for attr_path in attr_paths}

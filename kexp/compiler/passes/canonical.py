@@ -1,4 +1,4 @@
-"""A canonical form of row programs, in which two spellings of one formula come out the same.
+"""A canonical form of row programs, in which different ways to write one formula compare equal.
 
 A value is a sum of terms, and a term is a coefficient times factors. Products are multiplied out and sorted, but
 nothing cancels: `x + c - c` and `x * y / y` are `x` for real numbers, and not for floats.
@@ -33,7 +33,7 @@ class NoForm(Exception):
 
 
 def forms(program: Program, names: Mapping[str, str], numbers: Mapping[str, float], width: int) -> list[Sum | None]:
-    """One for each output, or None where it has none. `names` renames the operands."""
+    """Return each output's canonical form, or None if it has none. `names` renames the operands."""
     values: dict[int, Sum] = {}
     for place, node in enumerate(program.nodes):
         if all(arg in values for arg in node.args):
@@ -65,7 +65,7 @@ def _form(node: Node, args: list[Sum], names: Mapping[str, str], numbers: Mappin
             return _constant(numbers[node.value])
         case "width":
             return _constant(width)
-        case "cast":  # its rounding is for the caller to judge
+        case "cast":  # the caller checks whether its rounding matters
             return args[0]
         case "add":
             return _add(*args)

@@ -35,14 +35,14 @@ def role(operand: Step, space: tuple[Dim, ...], graph: Graph) -> str | None:
 
 
 def promotes_by_rank(step: Step) -> bool:
-    """A formula takes any tensor of one element as having no axes, and such a tensor would not widen the result."""
+    """Whether promotion depends on rank: formulas treat one-element tensors as 0-dim, which would not promote."""
     mixed = len({x.dtype for x in step.inputs}) > 1
     return mixed and any(set(x.shape) == {1} for x in step.inputs)
 
 
 @dataclass(frozen=True)
 class Formula:
-    """Equal for all groups that compute the same, so that alike layers are traced once and share one kernel."""
+    """Equal for all groups with the same computation, so that identical layers are traced once and share a kernel."""
 
     text: str
     operands: tuple[tuple[str, torch.dtype], ...]  # each one's role
@@ -67,7 +67,7 @@ class Formula:
 
     @property
     def label(self) -> str:
-        """Labels choose kernels, so only a formula that is an op has that op's."""
+        """Labels select kernels, so a formula gets an op's label only if it is recognised as that op."""
         if match := recognise(self):
             eps = f", eps {match.op.options['eps']:g}" if match.op.options else ""
             return f"{match.op.name} {self.width}{eps}"
@@ -92,7 +92,7 @@ def _compiled(text: str) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=1024)
 def row_plan(formula: Formula) -> Plan | None:
-    """None unless one pass of one kernel over the rows computes it."""
+    """Return the formula's plan, or None unless it is a single row kernel over the last axis."""
     try:
         plan = rowir.trace(formula.function, formula.examples())
     except rowir.Untraceable:
@@ -104,7 +104,7 @@ def row_plan(formula: Formula) -> Plan | None:
 
 @functools.lru_cache(maxsize=1024)
 def epilogue(formula: Formula) -> Epilogue | None:
-    """For a formula whose first operand is a product."""
+    """Trace a formula whose first operand is a GEMM's output as an epilogue. None if it cannot be one."""
     try:
         return trace_epilogue(formula.function, formula.examples())
     except rowir.Untraceable:
@@ -113,7 +113,7 @@ def epilogue(formula: Formula) -> Epilogue | None:
 
 @functools.lru_cache(maxsize=1024)
 def recognise(formula: Formula) -> Match | None:
-    """The op that the formula is, with an order that counts the formula's own operands."""
+    """Match the formula to one of kexp's ops. The match's `order` indexes the formula's own operands."""
     if (plan := row_plan(formula)) is None:
         return None
     if "var" in formula.names:

@@ -1,4 +1,4 @@
-"""Rewrites that put kexp's kernels into a graph. `wanted` says which of them may take torch's place."""
+"""Rewrites that put kexp's kernels into a graph. `wanted` says which of them may replace torch's ops."""
 
 import dataclasses
 from collections import defaultdict
@@ -33,7 +33,7 @@ class Gemm:
 
 
 def label(step: Step) -> str | None:
-    """What users call a linear layer, an attention or a rotation. None where no kernel can stand in for the step."""
+    """Return the user-facing label of a linear, attention or RoPE step, or None if no kernel can replace it."""
     if step.dtype not in DTYPES or any(x.dtype not in (step.dtype, torch.bool) or 0 in x.shape for x in step.inputs):
         return None
     if step.kind == "linear" and _stored(step):
@@ -59,7 +59,7 @@ def _stored(linear: Step) -> tuple[Step, bool] | None:
 
 
 def place_kernels(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
-    """Linear layers, attentions and rotations become calls of their kernels."""
+    """Turn linear, attention and RoPE steps into calls of their kernels."""
     for step in graph.steps:
         if (name := label(step)) is None or not wanted(name):
             continue
@@ -73,14 +73,14 @@ def place_kernels(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
 
 
 def copy_for_norms(graph: Graph) -> Graph:
-    """torch's layer norm copies a strided input, so kernels may too. A transposed residual stream then ends there."""
+    """Let kernels copy a layer norm's strided input, as torch does. A transposed residual stream ends there."""
     for x in (step.args[0] for step in graph.steps if step.function is F.layer_norm and step.kind == "reduction"):
         x.was_contiguous |= x.strides is None  # or it would have to be copied back
     return graph
 
 
 def fold_epilogues(graph: Graph) -> Graph:
-    """Elementwise steps after a product run on its tiles while they are in the cache: activations, gates, residuals."""
+    """Fuse elementwise steps after a GEMM (activations, gates, residuals), to run on its tiles while in cache."""
     users, places = graph.users(), {step: place for place, step in enumerate(graph.steps)}
     for product in [step for step in graph.steps if step.kind == "product"]:
         value = product
@@ -112,7 +112,7 @@ def fold_epilogues(graph: Graph) -> Graph:
 
 
 def merge_products(graph: Graph) -> Graph:
-    """Products of one input become one, such as Q, K and V. Each is then a view of some columns of its result."""
+    """Merge GEMMs that share an input, such as Q, K and V. Each result becomes a column slice of the merged one."""
     users, alike = graph.users(), defaultdict(list)
     for step in graph.steps:
         if step.kind == "product" and not step.detail.formula and _only_heads_use(step, users):
@@ -180,7 +180,7 @@ def fuse_rows(graph: Graph, wanted: Callable[[Step], bool], neighbours: bool = T
 
 
 def _grown(step: Step, joined: list[_Group], graph: Graph) -> _Group | None:
-    """The group of this step and those groups, if one kernel can run them all."""
+    """Merge the step with the `joined` groups, if one kernel can run them all."""
     if step.kind not in ("pointwise", "reduction") or not step.shape or 0 in step.shape or promotes_by_rank(step):
         return None
     space = joined[0].space if joined else step.args[0].shape if step.kind == "reduction" else step.shape

@@ -1,6 +1,6 @@
-"""Rewrites that keep a graph in torch's terms: they drop what does nothing, and find what is spelled out.
+"""Rewrites that keep a graph in torch ops: they drop no-ops, and match hand-written RoPE, attention and GQA.
 
-Each takes a graph that is its own to change, and returns the graph to go on with.
+Each may mutate the graph that it is given, and returns the resulting graph.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from kexp.compiler.shapes import same_shape
 from kexp.runtime.flat import rotated
 
 MAX_SCALE = 2.0**24  # past this or its inverse, it matters where the scores overflow or underflow
-# Rounded to half precision, a score is lost beside a bias in this range. The kernels add in float32, and would keep it.
+# In half precision, adding a bias in this range rounds the score away. The kernels add in float32, and would keep it.
 ROUNDS_SCORES_AWAY = "(({0}.amax(-1) < -1000) & ({0}.amax(-1).float() > -1e30)).any()"
 
 
@@ -83,7 +83,7 @@ def find_rope(graph: Graph) -> Graph:
 
 
 def _is_table(table: Step, x: Step, graph: Graph) -> bool:
-    """Where only the example shows that the heads share it, the forward finds out when it expands the table."""
+    """Whether it is a cos or sin table. If only the example shows that heads share it, `expand` checks at run time."""
     return table.dtype is x.dtype and table.shape[-1:] == x.shape[-1:] and graph.hint(table.shape[-3:-2]) in ((), (1,))
 
 
@@ -98,7 +98,7 @@ def _turns(step: Step, x: Step) -> bool:
 
 
 class _Scores(NamedTuple):
-    """`matmul * scale + sum(biases)`. A boolean bias is true where the score is -inf, and stands alone."""
+    """`matmul * scale + sum(biases)`. A boolean bias is true where the score is -inf, and is the only bias."""
 
     matmul: Step
     scale: float
@@ -127,7 +127,7 @@ def find_attention(graph: Graph) -> Graph:
 
 
 def _keep_hidden_rows(step: Step, mask: Step, steps: list[Step], device: torch.device) -> None:
-    """For a query that sees no key, softmax gives NaN and SDPA zeros. Appends the steps that must precede `step`."""
+    """For a fully masked row, softmax gives NaN and SDPA zeros. Append the steps that preserve the NaN."""
     is_boolean = mask.dtype is torch.bool
     if device.type == "cpu":
         steps.append(Step("check", "{}.any(-1).all()" if is_boolean else "not {}.amax(-1).isneginf().any()", (mask,)))
@@ -190,7 +190,7 @@ def _mask(scores: _Scores, steps: list[Step]) -> Step | None:
 
 
 def share_heads(graph: Graph) -> Graph:
-    """Attention reads the heads that a group of queries shares, where the model repeated them for each."""
+    """Pass grouped K and V heads straight to attention (GQA), where the model repeated them per query head."""
     for step in graph.steps:
         if step.kind == "attention":
             q, k, v, mask = step.args

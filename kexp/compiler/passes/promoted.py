@@ -15,7 +15,7 @@ MAX_RANK = 4  # of the tensors that the validator sends
 
 
 def call_promoted(graph: Graph, entry: Callable[[str], str | None]) -> Graph:
-    """`entry` gives the kernel for a label, if it has one. It gets only calls of a kind that the validator sends."""
+    """`entry` maps a label to its kernel, if any. A kernel gets only the kinds of call that validation covers."""
     fused = fusion.fuse_rows(graph, lambda rows: entry(rows.detail.label) is not None and _is_an_op(rows))
     users, steps = fused.users(), []
     for step in fused.steps:
@@ -35,7 +35,7 @@ def call_promoted(graph: Graph, entry: Callable[[str], str | None]) -> Graph:
 
 
 def _is_an_op(rows: Step) -> bool:
-    """Whether one call of the op gives all of the results, each as a tensor of its own, at any size."""
+    """Whether one call of the op returns all of the results, each as a separate tensor, at any size."""
     match = recognise(rows.detail)
     if match is None or None in match.outputs or len(set(match.outputs)) < len(match.outputs):
         return False
@@ -47,7 +47,7 @@ def _is_an_op(rows: Step) -> bool:
 
 
 def _call(step: Step) -> tuple[str | None, tuple[Any, ...]]:
-    """The step's label and the arguments of its op. No label where a promoted kernel may not take the call."""
+    """Return the step's label and its op's arguments. The label is None if no promoted kernel may take the call."""
     if step.kind == "rows" and (match := recognise(step.detail)):
         return step.detail.label, (*(step.args[place] for place in match.order), *match.op.options.values())
     if step.kind == "attention":
@@ -61,7 +61,7 @@ def _call(step: Step) -> tuple[str | None, tuple[Any, ...]]:
 
 
 def _mask_checks(step: Step) -> list[Step]:
-    """A mask has a column for each key, though torch would broadcast a single one."""
+    """Check that the mask has a column per key, since torch would also broadcast a single column."""
     if step.kind != "attention" or step.args[3] is None:
         return []
     _, k, _, mask = step.args

@@ -13,7 +13,7 @@ from kexp.kernels.rowir import trace
 from kexp.kernels.rowir.nodes import Program
 from kexp.records import OpSpec
 
-# The ops that a program may turn out to be, by how many whole tensors and how many vectors of weights they take.
+# The ops that a program can match, keyed by their numbers of full-size tensors and of weight vectors.
 KNOWN = {
     (1, 0): ("gelu", "gelu_tanh", "softmax"),
     (2, 0): ("swiglu",),
@@ -26,11 +26,11 @@ KNOWN = {
 
 @dataclass(frozen=True)
 class Match:
-    """The op that a program computes. Its tensors are the program's operands in this order."""
+    """The op that a program computes. `order` lists the program's operands in the order of the op's tensors."""
 
     op: OpSpec
     order: tuple[int, ...]
-    outputs: tuple[int | None, ...]  # which of the op's each of the program's is, if any
+    outputs: tuple[int | None, ...]  # for each program output: the index of the op's output, if any
 
 
 def match_op(program: Program, width: int) -> Match | None:
@@ -63,9 +63,9 @@ def match_op(program: Program, width: int) -> Match | None:
 
 
 def _has_one_dtype(program: Program) -> bool:
-    """An op takes and returns one dtype, and rounding to that on the way is what eager does at every step.
+    """Whether operands, casts and outputs share a dtype, as an op's do. Eager rounds to it at every step anyway.
 
-    A norm may read float32 beside narrower weights: the GEMM before it then has the first cast in its epilogue.
+    A norm may read float32 input with narrower weights: the preceding GEMM's epilogue then holds the first cast.
     """
     has_weights = any(x.kind == "column" for x in program.operands)
     read = {x.dtype for x in program.operands if not (has_weights and (x.kind, x.dtype) == ("element", "float32"))}
