@@ -1,4 +1,4 @@
-"""The `torch` family, rewrites in plain PyTorch and the libraries that it carries, and eager itself as a baseline."""
+"""The `torch` family (rewrites in plain PyTorch, and the vendor libraries in torch), and the eager baseline."""
 
 from collections.abc import Callable
 from typing import Any

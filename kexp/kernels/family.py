@@ -25,5 +25,5 @@ Family = Callable[[Request], list[Candidate]]  # the likeliest winners first
 
 
 def function_source(function: Callable[..., Any]) -> str:
-    """A module that defines one of an op's PyTorch functions."""
+    """Return the source of a module that defines one of an op's PyTorch functions."""
     return f"import torch\nimport torch.nn.functional as F\n\n\n{textwrap.dedent(inspect.getsource(function))}"

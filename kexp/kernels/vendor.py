@@ -1,4 +1,4 @@
-"""The trusted implementations that torch carries but eager does not pick: candidates of the `torch` family."""
+"""Vendor kernels that ship with torch but that eager does not pick, as candidates of the `torch` family."""
 
 import torch
 

@@ -10,7 +10,7 @@ KEY_BLOCKS = (256, 128, 64)  # longer blocks rescale less often; the scores of t
 
 
 def attention_sources(dtype: str, tile: Tile = TILES[0], key_block: int = KEY_BLOCKS[0]) -> dict[str, str]:
-    """`kernel.py:kernel` has the op's signature, and a keyword `token_major`. It serves every shape."""
+    """`kernel.py:kernel` has the op's signature, and a keyword `token_major`. It handles every shape."""
     values = {"dtype": dtype, "element": C_TYPES[dtype], "tile": tile, "key_block": key_block}
     return {
         "kernel.py": fill("attention.py.jinja", **values),
@@ -23,7 +23,7 @@ def propose(request: Request) -> list[Candidate]:
     workload = request.workload
     queries = workload.shape[2]
     keys = workload.op.options.get("keys") or queries
-    # Blocks that hold all the keys are one and the same, and one query uses neither tile nor block.
+    # Block sizes that cover all the keys are equivalent, and a single query uses neither tile nor block.
     blocks = [block for block in KEY_BLOCKS if block == KEY_BLOCKS[0] or min(block, KEY_BLOCKS[0]) < keys]
     choices = [(tile, block) for block in blocks for tile in TILES]
     return [

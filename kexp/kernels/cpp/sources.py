@@ -10,7 +10,7 @@ _TEMPLATES = templates(HERE / "templates")
 
 
 def headers(*more: str) -> dict[str, str]:
-    """The headers that every kernel includes. They travel with each candidate, so that a bundle stands alone."""
+    """Return the shared headers and `more`. Each candidate includes them, so that a bundle is self-contained."""
     return {name: (HERE / "include" / name).read_text() for name in ("simd.h", "maths.h", "host.h", *more)}
 
 

@@ -27,8 +27,8 @@ from kexp.kernels.rowir.tracer import (
     value_of,
 )
 
-MAX_PARTS = 4  # a part of a tensor is read by reading all of it
-# Between these peaks, a row's last places can be squared and 2^30 squares summed. RESCALE brings any other row there.
+MAX_PARTS = 4  # reading one slice costs a read of the whole tensor
+# If a row's max |x| is in this range, its ulps can be squared and 2^30 squares summed. RESCALE moves other rows there.
 TINY, HUGE, RESCALE = 2.0**-32, 2.0**46, 2.0**80
 # log(erfc(x) exp(x^2) / t) for 0 <= x <= 10.4, within 5e-8, in falling powers of t - 1/2, where t is 2 / (2 + x)
 ERFC_FIT = (
@@ -97,7 +97,7 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Traced:
 
 @rule("pow")
 def power(x: Any, exponent: Any) -> torch.Tensor:
-    """By products and roots as far as they go, since exp(y log x) loses digits."""
+    """Uses multiplications and a square root where possible, since exp(y log x) loses digits."""
     if not isinstance(x, torch.Tensor) and x > 0 and exponent.is_floating_point():
         return (exponent * math.log2(x)).exp2()
     if isinstance(exponent, torch.Tensor) or not 0 < abs(exponent) <= 8:
@@ -115,7 +115,7 @@ def power(x: Any, exponent: Any) -> torch.Tensor:
 
 @rule()
 def lerp(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
-    """From the nearer end, so that the other one, however large, does not round it away."""
+    """Interpolates from the nearer end, so that a large far end does not round it away."""
     gap = end - start
     forwards, backwards = start + gap * weight, end - gap * (1 - weight)
     if not isinstance(weight, torch.Tensor):
@@ -125,7 +125,7 @@ def lerp(start: torch.Tensor, end: torch.Tensor, weight: Any) -> torch.Tensor:
 
 @rule()
 def erfc(x: torch.Tensor) -> torch.Tensor:
-    """Keeps its digits far into the tail, where `normal_cdf` gives zero."""
+    """Stays accurate far into the tail, where `normal_cdf` gives zero."""
     t = 2 / (2 + x.abs())
     fitted = ERFC_FIT[0] * (t - 0.5) + ERFC_FIT[1]
     for term in ERFC_FIT[2:]:
@@ -226,7 +226,7 @@ RULES.update(
 
 
 def _read_only(view: Traced, x: Traced) -> Traced:
-    """For a view that does not share its contents, so that a write through one would not show in the other."""
+    """Forbid writes to `x` and to a view that does not share its contents, since the other would not see them."""
     view.contents.writable = x.contents.writable = False
     return view
 
@@ -246,7 +246,7 @@ def mean(x: Traced, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype
 
 
 def _extreme(op: str, x: Traced, other: Any = None, keepdim: bool = False) -> Any:
-    """`torch.max` and `torch.min`, which are three functions each."""
+    """`torch.max` and `torch.min`, each with three overloads: elementwise, over everything, and along an axis."""
     if isinstance(other, torch.Tensor):
         return apply(f"{op}imum", x, other)
     values = reduce(op, x, other, keepdim)
@@ -272,7 +272,7 @@ def _moments(
     scale = apply("where", peak > HUGE, 1 / RESCALE, apply("where", peak < TINY, RESCALE, 1.0))
     centre = apply("where", peak > HUGE, mean(x * (1 / HUGE), dims, True) * HUGE, mean(x, dims, True))
     deviations = x * scale - centre * scale
-    drift = total(deviations, dims, keepdim)  # the mean's own rounding, without which a constant row gives exactly 0
+    drift = total(deviations, dims, keepdim)  # corrects the mean's rounding, so a constant row gives exactly 0
     variance = (total(deviations.square(), dims, keepdim) - drift * (drift / count(x, dims))).clamp_min(0) / terms
     scale, centre = reshape(scale, variance.shape), reshape(centre, variance.shape)
     return convert(variance / scale / scale, x.dtype), convert(variance.sqrt() / scale, x.dtype), centre

@@ -1,7 +1,7 @@
-"""How far a plan may hold beyond the shape it was asked for.
+"""Dynamic shapes: which shapes a plan is valid for, beyond the requested one.
 
 A function is traced at two made-up shapes of prime sizes, with every size written as an expression in the lead
-argument's shape. If the two plans read the same, nothing of either shape was baked in.
+argument's shape. If the two plans are identical, nothing of either shape was baked in.
 """
 
 import math
@@ -22,10 +22,10 @@ def evaluate(expression: str, lead: Shape) -> Any:
 
 class DynamicShapes(Protocol):
     def probes(self) -> tuple[Shape, Shape]:
-        """The lead's two shapes."""
+        """Return the two shapes of the lead argument to trace at."""
 
     def declines(self) -> list[str]:
-        """Conditions on the lead's shape that lie outside this freedom."""
+        """Return Python conditions that are true for lead shapes that are not supported."""
 
     def shapes(self, shape: Shape, lead: Shape) -> list[str]:
         """The expressions that give `shape`, the likeliest first."""
@@ -96,7 +96,7 @@ class Exact:
 
 
 def freedoms(lead: Shape) -> Iterator[DynamicShapes]:
-    """The widest first."""
+    """Yield the kinds of dynamic shape to try, the most general first."""
     if 0 < len(lead) < len(PRIMES[0]):
         yield AnyRows(max(len(lead), 2))
         yield AnyRows(max(len(lead), 2), lead[-1])

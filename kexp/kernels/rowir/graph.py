@@ -1,4 +1,4 @@
-"""What the tracer records. A value is a flat run of elements with no shape, so that a reshape is no step at all."""
+"""The tracer's graph. A value is a flat array of elements with no shape, so a reshape needs no step."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,17 +26,17 @@ class Space(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The digit (i // repeat) % period of a flat index i. A broadcast reads at the index that its digits spell."""
+    """The coordinate (i // repeat) % period of a flat index i. A broadcast reads its source at these coordinates."""
 
     repeat: int
     period: int
 
 
 class Permuted(NamedTuple):
-    """No kernel moves axes. Steps run on the tensor as it lay, until its axes are put back or reduced away."""
+    """A lazy permutation: no kernel moves axes, so steps use the original layout until it is undone or reduced."""
 
     value: "Value"
-    shape: Shape  # as it lay
+    shape: Shape  # before the permutation
     order: tuple[int, ...]
 
 
@@ -74,7 +74,7 @@ def reduce(op: str, value: Value, space: Space) -> Value:
 
 
 def broadcast_edges(values: Sequence[Value]) -> list[int]:
-    """The run lengths, shortest first, at which the broadcasts to the size of these values repeat or move on."""
+    """Return the run lengths, shortest first, at which broadcasts to these values' size repeat or advance."""
     found = [value for value in walk(values) if value.op == "broadcast" and value.size == values[0].size]
     windows = [window for value in found for window in value.detail]
     return sorted({edge for repeat, period in windows for edge in (repeat, repeat * period)} - {1})

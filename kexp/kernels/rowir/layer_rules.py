@@ -246,7 +246,7 @@ def multi_margin_loss(
 
 
 def _weights(below_peak: Tensor) -> Tensor:
-    """exp by way of the cheaper exp2. The product rounds no more than the subtraction of the peak did."""
+    """Compute exp with the cheaper exp2. The multiplication rounds no more than subtracting the maximum did."""
     return (below_peak * LOG2_E).exp2()
 
 

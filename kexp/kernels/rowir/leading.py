@@ -1,4 +1,4 @@
-"""Cuts a function in two: the linear layer that it starts with, and the rest."""
+"""Splits a function into its leading linear layer and the rest."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kexp.kernels.rowir.nodes import Plan, Untraceable
 
 ALONG_LAST_AXIS = ("size // shape[-1]", "shape[-1]")
-# Each way to spell a product, as (x, the KxN matrix, bias). Any other keyword is a TypeError.
+# Maps each way to write a GEMM to (x, the KxN matrix, bias). Any other keyword is a TypeError.
 SPELLINGS: dict[Callable[..., Any], Callable[..., tuple[Any, Any, Any]]] = {
     F.linear: lambda input, weight, bias=None: (input, weight.t(), bias),
     torch.matmul: lambda input, other: (input, other, None),
@@ -23,24 +23,24 @@ SPELLINGS |= {getattr(torch.Tensor, name): SPELLINGS[getattr(torch, name)] for n
 
 @dataclass(frozen=True)
 class LeadingLinear:
-    """The numbers are places among the function's arguments."""
+    """`x`, `weight`, `bias` and `others` are indices into the function's arguments."""
 
     x: int
     weight: int
     bias: int | None
     transposed: bool  # the weight is KxN
     others: tuple[int, ...]
-    rest: Callable[..., Any]  # (product, *others)
-    product: torch.Tensor  # an example with no data
+    rest: Callable[..., Any]  # takes the GEMM's output, then `others`
+    product: torch.Tensor  # the GEMM's output, as a meta tensor
     depth: int  # K
 
 
 class _Found(Exception):
-    """Ends a run at its first product, and carries the operands."""
+    """Stops a run at its first GEMM, and carries the operands."""
 
 
 class _Replace(TorchFunctionMode):
-    """Hands the first product's operands to `replacement`, whose result takes its place."""
+    """Calls `replacement` in place of the first GEMM, with that GEMM's operands."""
 
     def __init__(self, replacement: Callable[..., Any]) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class _Replace(TorchFunctionMode):
 
 
 def split(function: Callable[..., Any], arguments: Sequence[Any]) -> LeadingLinear:
-    """Raises `Untraceable` unless the first product is of the function's own arguments, as they were given."""
+    """Raises `Untraceable` unless the first GEMM's operands are the function's own, unmodified arguments."""
     blanks = [torch.empty(x.shape, dtype=x.dtype, device="meta") if torch.is_tensor(x) else x for x in arguments]
     x, matrix, bias = _first_product(function, blanks)
     weight = matrix if matrix._base is None else matrix._base
@@ -64,7 +64,7 @@ def split(function: Callable[..., Any], arguments: Sequence[Any]) -> LeadingLine
     if (matrix.shape, matrix.stride()) not in layouts or (bias is not None and bias.shape != matrix.shape[1:]):
         raise Untraceable("its first matrix product is not a linear layer")
     product = x.new_empty((*x.shape[:-1], matrix.shape[1]))
-    # x comes along where it could be a residual.
+    # x stays available to `rest` if its shape allows it to be a residual.
     used_up = [weight, *([] if bias is None else [bias]), *([] if x.shape == product.shape else [x])]
     others = tuple(place for place, blank in enumerate(blanks) if not any(blank is each for each in used_up))
 
@@ -83,7 +83,7 @@ def split(function: Callable[..., Any], arguments: Sequence[Any]) -> LeadingLine
 
 
 def is_elementwise(plan: Plan) -> bool:
-    """Whether the plan can be the epilogue of the product that is its first argument."""
+    """Whether the plan can be the epilogue of the GEMM whose output is its first argument."""
     stage = plan.stages[0]
     return (
         plan.lead == plan.parameters[0]
@@ -104,6 +104,6 @@ def _first_product(function: Callable[..., Any], blanks: Sequence[Any]) -> tuple
             function(*blanks)
     except _Found as found:
         return found.args
-    except Exception as error:  # the function may be anybody's
+    except Exception as error:  # the function can run arbitrary code
         raise Untraceable(f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]) from error
     raise Untraceable("it has no matrix product")

@@ -15,14 +15,14 @@ Kind = Literal["scalar", "row", "column", "element"]
 #   cast      rounds to the dtype named by `value`, and stays float32
 #   where     (condition, if true, if false)
 #   add, sub, mul, div, neg, abs, sqrt, exp, exp2, expm1, log, log1p, tanh, erf, normal_cdf, maximum, minimum
-REDUCTIONS = ("sum", "max", "min")  # over the columns; these, `maximum` and `minimum` pass NaN on
+REDUCTIONS = ("sum", "max", "min")  # over the columns; these, `maximum` and `minimum` propagate NaN
 CONDITIONS = ("lt", "le", "eq", "ne", "and", "or", "not")  # true or false, and used only by `where` and each other
 
 MAX_INDEXED_WIDTH = 1 << 24  # float32 counts exactly up to here
 
 
 class Untraceable(Exception):
-    """The function is no row program. The message names the step that stopped it."""
+    """The function is not a row program. The message names the step that cannot be traced."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Output:
     """A contiguous tensor that a program writes."""
 
     name: str
-    kind: Kind  # "element" or "row"; the node may vary less
+    kind: Kind  # "element" or "row"; the node is broadcast to it
     dtype: str
     node: int
 
@@ -57,8 +57,8 @@ class Output:
 class Program:
     """Elementwise steps and reductions over the columns, for any number of rows of any width.
 
-    Rows lie one after another unless `strided`, where the reduced axis is not the last: tensors are then
-    [outer, width, inner], a row is a pair (outer, inner), values per row are [outer, inner], and none is periodic.
+    Rows are contiguous unless `strided`, where the reduced axis is not the last: tensors are then [outer, width,
+    inner], a row is a pair (outer, inner), values per row are [outer, inner], and none is periodic.
     """
 
     operands: tuple[Operand, ...]
@@ -104,7 +104,7 @@ class Plan:
 
     parameters: tuple[str, ...]
     lead: str
-    declines: tuple[str, ...]  # conditions beside the inputs' shapes and dtypes under which the plan does not hold
+    declines: tuple[str, ...]  # conditions, besides the inputs' shapes and dtypes, under which the plan is invalid
     inputs: tuple[Tensor, ...]
     made: tuple[Tensor, ...]  # the results, and what one stage hands to another
     stages: tuple[Stage, ...]

@@ -1,4 +1,4 @@
-"""From a PyTorch function and example arguments to the most general plan that holds for it."""
+"""Builds the most general valid plan for a PyTorch function and example arguments."""
 
 import contextlib
 import inspect
@@ -25,7 +25,7 @@ from kexp.ops import as_tuple
 from kexp.records import Shape
 
 READABLE = (*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
-MAX_READINGS = 8  # of shapes that are ambiguous: beside a square input, a vector may go with the rows or the columns
+MAX_READINGS = 8  # interpretations of ambiguous shapes: with a square input, a vector may match rows or columns
 # Names that generated code uses itself, and those that would not be plain identifiers in C++ or Triton.
 TAKEN = re.compile(
     r"shape|size|rows|width|inner|torch|type|kernel|threads|float|int|str|repr|min|max|triton|tl|(arg|out|partial|count|stage)\d*|[A-Z_].*"
@@ -43,7 +43,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> Plan:
         readings = itertools.product(*(freedom.shapes(shape_of(x), lead) for x in call.tensors.values()))
         for reading in itertools.islice(readings, MAX_READINGS):
             general = call.generalise(freedom, dict(zip(call.tensors, reading, strict=True)))
-            # A step that the probes do not take, such as a slice of the first 512 columns, belongs to the real sizes.
+            # A step that the probe shapes skip, such as a slice of the first 512 columns, depends on the real sizes.
             same_steps = general and _steps(exact) <= _steps(general)
             if general and same_steps and _result_shapes(general, lead) == _result_shapes(exact, lead):
                 return general
@@ -86,7 +86,7 @@ class _Call:
         return shape_of(self.tensors[self.lead])
 
     def generalise(self, freedom: DynamicShapes, shapes: dict[str, str]) -> Plan | None:
-        """The plan that both probes agree on: with the scalar arguments as run-time values, or else as they are."""
+        """Return the plan that both probe shapes agree on: with scalars as run-time values, or else baked in."""
         first, second = freedom.probes()
         if evaluate(shapes[self.lead], first) != first:
             return None
@@ -101,7 +101,7 @@ class _Call:
         return None
 
     def _keeps_its_shapes(self, plan: Plan, lead: Shape, shapes: dict[str, str]) -> bool:
-        """Where the free sizes are 1, which `squeeze` treats apart."""
+        """Whether the result shapes still hold when the dynamic sizes are 1, which `squeeze` treats specially."""
         try:
             returned = self._run({name: evaluate(shape, lead) for name, shape in shapes.items()}, {})
         except Untraceable:  # PyTorch itself refuses some such shapes, as in a batch norm of one value
@@ -158,7 +158,7 @@ class _Call:
                 return self.function(*(self.arguments | numbers | inputs).values())
             except Untraceable:
                 raise
-            except Exception as error:  # the function may be anybody's
+            except Exception as error:  # the function can run arbitrary code
                 raise Untraceable(f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]) from error
 
 

@@ -1,7 +1,7 @@
-"""Cuts a traced graph into row programs.
+"""Splits a traced graph into row programs.
 
-A stage is one space of rows and columns. Reductions over that very space run inside it. Any other becomes the float32
-output of an earlier stage, and is read back as an operand.
+A stage iterates over one space of rows and columns. Reductions over exactly that space run inside it. Any other becomes
+the float32 output of an earlier stage, and is read back as an operand.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ class Wanted:
 
 
 class Role(NamedTuple):
-    """Which of a value's elements a stage's row and column stand for."""
+    """How a stage's row and column indices map to a value's elements."""
 
     rows: Window | None
     columns: bool
@@ -76,7 +76,7 @@ class Schedule:
 
 
 def _spaces(wanted: list[Wanted]) -> Iterator[Space]:
-    """Those of the reductions, nearest first, and then those that the broadcasts suggest."""
+    """Yield the spaces to try: those of the reductions, nearest first, then those that the broadcasts suggest."""
     values = sorted((one.value for one in wanted), key=lambda value: -value.size)
     size = values[0].size
     widths = [wanted[0].last_axis, *broadcast_edges(values), size]

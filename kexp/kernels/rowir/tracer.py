@@ -63,7 +63,7 @@ class Traced(torch.Tensor):
 
 
 class RowRecording(TorchDispatchMode):
-    """Applies the rules. As the tensor's own handler they would cost an import of torch.distributed, a second."""
+    """Applies the rules. Doing so in the tensor subclass would import torch.distributed, which takes a second."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -137,7 +137,7 @@ def apply(op: str, *args: Any, floating: bool = False) -> Traced:
 
 
 def convert(x: Traced, dtype: torch.dtype | None, rounds: bool = False) -> Traced:
-    """Only a cast that the function asks for `rounds`. Between its other steps, values stay in float32."""
+    """Change the dtype. Only an explicit cast sets `rounds`; between other steps, values stay in float32."""
     if dtype is None or dtype is x.dtype:
         return x
     if moved := _moved_axes(x):
@@ -184,7 +184,7 @@ def permuted(x: Traced, order: Sequence[int]) -> Traced:
 
 
 def _moved_axes(x: Any) -> Permuted | None:
-    """None also once it has been reshaped, after which nothing puts its axes back."""
+    """Return x's pending permutation, if any. None after a reshape, since it can then no longer be undone."""
     if not isinstance(x, Traced) or x.contents.value.op != "permuted":
         return None
     moved = x.contents.value.detail
@@ -204,7 +204,7 @@ def axes(x: torch.Tensor, dims: Dims) -> set[int]:
 
 
 def count(x: torch.Tensor, dims: Dims = None) -> Traced:
-    """How many elements a reduction takes in: a run-time value, where a Python number would be baked in."""
+    """Return a reduction's element count as a run-time value; a Python number would be baked in."""
     return Traced(Value("count", 1, detail=math.prod(x.shape[axis] for axis in axes(x, dims))), (), x.dtype)
 
 

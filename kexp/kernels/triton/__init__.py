@@ -29,7 +29,7 @@ def propose(request: Request) -> list[Candidate]:
     if interpreted and request.workload.dtype == "bfloat16":
         raise Unfit("Triton's interpreter computes bfloat16 wrongly; use float32 or float16.")
     candidates = TEMPLATED.get(request.workload.op.name, _propose_traced)(request)
-    if interpreted:  # which is slow, and blind to warps and stages: one of each layout shows all that it can
+    if interpreted:  # the interpreter is slow and ignores warps and stages, so one per layout is enough
         return list({c.params["layout"]: c for c in reversed(candidates)}.values())[::-1]
     return candidates
 

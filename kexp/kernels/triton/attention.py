@@ -11,7 +11,7 @@ from kexp.records import Candidate
 
 MAX_HEAD_SIZE = 256
 MAX_SPLITS = 32
-MAX_CANDIDATES = 4  # each compiles a dozen times while it is validated, for the kinds of mask
+MAX_CANDIDATES = 4  # each compiles a dozen times in validation, for the different masks
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Tile:
     splits: int = 1
 
 
-# For heads of up to 64. Without matrix units every product passes through registers, so tiles must be small.
+# For head sizes up to 64. Without tensor cores every matmul goes through registers, so tiles must be small.
 MATRIX_UNITS = (Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(128, 128, 8, 2), Tile(64, 32, 4, 3))
 PLAIN = (Tile(32, 32, 4, 2), Tile(64, 32, 8, 2), Tile(16, 32, 4, 2))
 
@@ -38,7 +38,7 @@ def propose(request: Request) -> list[Candidate]:
         "dtype": workload.dtype,
         "size": size,
         "padded_size": max(power_of_two(size), 16),
-        # SDPA stays at float32's precision even under TF32, which three TF32 products nearly match.
+        # SDPA keeps float32 precision even under TF32, and tf32x3 nearly matches that.
         "precision": "tf32x3" if request.device.tf32 and workload.dtype == "float32" else "ieee",
     }
     return [

@@ -1,4 +1,4 @@
-"""Matrix products in Triton, each with a row program as its epilogue."""
+"""GEMMs in Triton, each with a row program as its epilogue."""
 
 import dataclasses
 import math
@@ -34,13 +34,13 @@ class Tile:
     stages: int
 
 
-# By falling size. The depths are for 16-bit operands.
+# Largest first. `depth` is the K block for 16-bit operands.
 MATRIX_UNITS = (
     *(Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
     *(Tile(64, 64, 64, 4, 4), Tile(64, 32, 128, 4, 4), Tile(32, 32, 128, 2, 4)),
     *(Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 2, 4), Tile(16, 16, 256, 2, 4)),
 )
-# IEEE float32 has no matrix unit: every operand passes through registers, so steps are shallow.
+# IEEE float32 cannot use tensor cores: every operand goes through registers, so K blocks are small.
 PLAIN = (
     *(Tile(128, 64, 16, 8, 3), Tile(64, 64, 16, 4, 3), Tile(32, 64, 16, 4, 3), Tile(32, 32, 32, 4, 3)),
     *(Tile(16, 32, 32, 4, 4), Tile(16, 16, 64, 4, 4)),
@@ -61,7 +61,7 @@ class Layer:
 
     @cached_property
     def read(self) -> dict[str, str]:
-        """Each operand that is loaded, with the argument that holds it."""
+        """Map each loaded operand to the argument that holds it."""
         pairs = zip(self.stage.program.operands, self.stage.tensors, strict=False)
         return {operand.name: tensor for operand, tensor in pairs if tensor != self.plan.lead}
 
@@ -116,7 +116,7 @@ def propose_gated_mlp(request: Request) -> list[Candidate]:
 def propose_fused(request: Request) -> list[Candidate]:
     """For any op that is a linear layer and then a row program. Raises `Untraceable` for others.
 
-    The program becomes the epilogue if it is elementwise, and otherwise a row kernel that follows the product.
+    The program becomes the epilogue if it is elementwise, and otherwise a row kernel that follows the GEMM.
     """
     workload = request.workload
     arguments = ops.sample_arguments(workload, ops.timed_case(workload))
@@ -149,7 +149,7 @@ def _plain(request: Request, transposed: bool = False) -> Layer:
 def _candidates(
     request: Request, shape: Shape, layers: Sequence[Layer], ending: str, kernels: Sequence[candidates.Kernel] = ()
 ) -> list[Candidate]:
-    """One for each tile that suits the MxNxK `shape`. `ending` is the source that defines the entry."""
+    """Return one candidate per tile that suits the MxNxK `shape`. `ending` is the source that defines the entry."""
     dtype, op = request.workload.dtype, ops.load(request.workload.op)
     tf32 = request.device.tf32 and dtype == "float32"
     steps = [layer.steps for layer in layers] + [kernel.steps for kernel in kernels]
@@ -181,7 +181,7 @@ def _tiles(shape: Shape, dtype: str, tf32: bool) -> list[Tile]:
         found = [dataclasses.replace(tile, depth=tile.depth // 2) for tile in found] if tf32 else PLAIN
 
     def cost(tile: Tile) -> int:
-        """The operands that the busiest multiprocessor loads for each term."""
+        """The elements that the busiest multiprocessor loads per step along K."""
         programs = math.ceil(m / tile.rows) * math.ceil(n / tile.columns)
         return math.ceil(programs / MULTIPROCESSORS) * (tile.rows + tile.columns)
 

@@ -6,7 +6,7 @@ from kexp.templating import templates
 
 
 def _quoted(text: str) -> str:
-    """For text that goes into a docstring, and may be a user's."""
+    """Escape text, which may be a user's, for use inside a docstring."""
     return text.encode("unicode_escape").decode().replace('"', "'")
 
 
@@ -19,5 +19,5 @@ def fill(template: str, **values: object) -> dict[str, str]:
 
 
 def power_of_two(size: int) -> int:
-    """The least one that is at least `size`."""
+    """Return the smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()

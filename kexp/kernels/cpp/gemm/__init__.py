@@ -1,1 +1,1 @@
-"""C++ candidates for matrix products and attention."""
+"""C++ candidates for GEMM-based ops."""

@@ -1,4 +1,4 @@
-"""Candidates for the ops that are made of matrix products."""
+"""Candidates for the ops that are made of GEMMs."""
 
 import math
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def propose_gated_mlp(request: Request) -> list[Candidate]:
 def propose_fused(request: Request) -> list[Candidate]:
     """For any op that is a linear layer and then a row program. Raises `Untraceable` for others.
 
-    The program becomes the epilogue if it is elementwise, and otherwise a row kernel that follows the product.
+    The program becomes the epilogue if it is elementwise, and otherwise a row kernel that follows the GEMM.
     """
     op = ops.load(request.workload.op)
     arguments = ops.sample_arguments(request.workload, ops.timed_case(request.workload))
@@ -80,7 +80,7 @@ def propose_fused(request: Request) -> list[Candidate]:
 def _candidates(
     request: Request, shape: Shape, layers: Sequence[Layer], kernel: str, more: dict[str, str] | None = None
 ) -> list[Candidate]:
-    """One for each tuning of the MxNxK `shape`. `kernel` is the source that defines the entry from the layers."""
+    """Return one candidate per tuning of the MxNxK `shape`. `kernel` is source that builds the entry from layers."""
     workload, found = request.workload, []
     op = ops.load(workload.op)
     for tuning in tunings(shape, request.device.threads, layers[0].constant)[: request.budget]:

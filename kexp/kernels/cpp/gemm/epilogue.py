@@ -1,4 +1,4 @@
-"""A row program with no reduction, as the C++ that a product applies to each vector of its result."""
+"""Renders a row program without reductions as a C++ epilogue, which a GEMM applies to each output vector."""
 
 import inspect
 import re
@@ -17,7 +17,7 @@ READS = {
     "row": "broadcast({}_data + row)",
     "scalar": "broadcast({}_data)",
 }
-# The names in a layer's Python function.
+# Names already used in a layer's Python function.
 TAKEN = re.compile(r"x|weight|bias|[mnk]|[nk]_stride|leading|depth|panels")
 
 
@@ -32,14 +32,14 @@ class Field:
 
 @dataclass(frozen=True)
 class Epilogue:
-    parameters: tuple[str, ...] = ()  # after the product
-    declines: tuple[str, ...] = ()  # Python conditions on the parameters and on the product's `shape`
+    parameters: tuple[str, ...] = ()  # those after the GEMM's output
+    declines: tuple[str, ...] = ()  # Python conditions on the parameters and on the GEMM's output `shape`
     tensors: tuple[str, ...] = ()
-    streamed: tuple[str, ...] = ()  # the fields that are as large as the product
+    streamed: tuple[str, ...] = ()  # the fields that are as large as the GEMM's output
     fields: tuple[Field, ...] = ()
     statements: tuple[str, ...] = ()
     result: str = "product"
-    dtype: str | None = None  # of the result, where it is not the product's
+    dtype: str | None = None  # of the result, if it differs from the GEMM's
 
 
 PLAIN = Epilogue()

@@ -15,7 +15,7 @@ from kexp.kernels.cpp.sources import fill, headers
 class Layer:
     """Becomes the function `name(x, weight, bias, *operands)`, which is `epilogue(x @ weight.T + bias, *operands)`.
 
-    It serves any M, N and K that its epilogue does, and `bias` may be None.
+    It handles any M, N and K that its epilogue does, and `bias` may be None.
     """
 
     name: str

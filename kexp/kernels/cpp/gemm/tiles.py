@@ -1,4 +1,4 @@
-"""The register tiles that matrix kernels are built on, and the files that every such kernel carries."""
+"""The register tiles that GEMM and attention kernels are built on, and the headers that they all include."""
 
 from dataclasses import dataclass
 
@@ -14,5 +14,5 @@ class Tile:
     vectors: tuple[int, int]
 
 
-# With 32 registers both hold 24 sums, and their panels divide different N evenly. With 16, a 4x3 tile spills.
+# With 32 registers both hold 24 accumulators, and their panels divide different N evenly. With 16, a 4x3 tile spills.
 TILES = (Tile("6x4", rows=(6, 6), vectors=(4, 2)), Tile("8x3", rows=(8, 5), vectors=(3, 2)))

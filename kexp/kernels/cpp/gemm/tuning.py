@@ -1,15 +1,15 @@
-"""The ways to run one product that are worth timing. Only the tile needs a build of its own."""
+"""The GEMM tunings that are worth timing. Only a change of tile needs a separate build."""
 
 from dataclasses import dataclass, replace
 
 from kexp.kernels.cpp.gemm.tiles import TILES, Tile
 from kexp.records import Shape
 
-X_BLOCK_BYTES = 512 << 10  # half of a usual level-2 cache; the other half takes the weight as it passes
+X_BLOCK_BYTES = 512 << 10  # half of a typical L2 cache; the weight streams through the other half
 MIN_BLOCK_ROWS = 96  # under this, fetching the weight again for each block costs more than x falling out of the cache
 MAX_BLOCK_ROWS = 264
 COPYING_BLOCK_ROWS = 528  # a weight that is not packed is copied once for each block
-DEEP, SHALLOW = 512, 96  # a piece of a panel that stays in the level-2 cache, and one that stays in level 1
+DEEP, SHALLOW = 512, 96  # K blocks whose part of a panel stays in the L2 cache, and in L1
 MEMORY_BOUND_ROWS = 8  # up to here the time is that of reading the weight, however it is blocked
 SPLIT_ROWS = 48  # for each thread, as in product.h
 
@@ -33,7 +33,7 @@ class Tuning:
 
 
 def tunings(shape: Shape, threads: int, packed: bool = True) -> list[Tuning]:
-    """The likeliest first, then what differs from it in one choice that can matter at this MxNxK."""
+    """List tunings for this MxNxK: the likeliest first, then those that change one choice that can matter."""
     m, _, k = shape
     rows = min(max(X_BLOCK_BYTES // (4 * k), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS) if packed else COPYING_BLOCK_ROWS
     found = []

@@ -60,7 +60,7 @@ def _literal(number: float) -> str:
 
 
 class Block:
-    """Statements in one C++ scope. `load` reads an operand, and `known` has the values that are there already."""
+    """Statements in one C++ scope. `load` reads an operand, and `known` names the values already computed."""
 
     def __init__(
         self, program: Program, load: Callable[[Operand], str], index: str = "", known: dict[int, str] | None = None
@@ -98,7 +98,7 @@ def _type(node: Node) -> str:
 
 
 def _needed(program: Program, roots: Iterable[int], known: Collection[int]) -> list[int]:
-    """The roots and what they depend on, in order, short of what is known."""
+    """Return the roots and their dependencies in order, stopping at the nodes in `known`."""
     needed = set(roots)
     for place in reversed(range(len(program.nodes))):
         if place in needed and place not in known:
@@ -114,8 +114,8 @@ class Layout:
     index: str
     write: str
     write_row: str
-    take: str  # a value into an accumulator
-    shared: str  # a value of the row, as later scopes name it
+    take: str  # adds a value to an accumulator
+    shared: str  # how later scopes name a per-row value
     kept: str  # the address of the nth kept value
 
     def block(self, program: Program, known: dict[int, str]) -> Block:
@@ -124,7 +124,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Pass:
-    """Values of the row, then a loop over its columns. The last pass may have no loop."""
+    """Per-row statements, then a loop over the row's columns. The last pass may have no loop."""
 
     before: list[str]
     shared: list[tuple[str, str]]  # the C++ type and the name of each value from `before` that later lines use
@@ -133,7 +133,7 @@ class Pass:
 
 
 def kept_values(program: Program) -> list[int]:
-    """The values of a row's elements that a later pass needs again, and that cost more than a load."""
+    """Return the per-element values worth storing: a later pass needs them, and they cost more than a load."""
     depth, kept = _depths(program), list[int]()
     loop_of = {place: depth[place] - (node.op in REDUCTIONS) for place, node in enumerate(program.nodes)}
     first_loop = dict.fromkeys(loop_of, math.inf) | {output.node: depth[output.node] for output in program.outputs}
@@ -152,7 +152,7 @@ def kept_values(program: Program) -> list[int]:
 
 
 def _depths(program: Program) -> list[int]:
-    """How many reductions, one after another, each node waits for."""
+    """Return, for each node, the length of the longest chain of reductions that it depends on."""
     depths: list[int] = []
     for node in program.nodes:
         depths.append(max((depths[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS))
@@ -160,7 +160,7 @@ def _depths(program: Program) -> list[int]:
 
 
 def passes(program: Program, kept: list[int], layout: Layout) -> list[Pass]:
-    """Each output is stored by the first pass that can."""
+    """Split a program into passes. Each output is stored by the earliest pass that can compute it."""
     nodes, depth, found = program.nodes, _depths(program), []
     per_row = {place for place, node in enumerate(nodes) if node.kind in ("row", "scalar")}
     in_loops = {

@@ -51,12 +51,12 @@ ACROSS_ROWS = Layout(
 
 @dataclass(frozen=True)
 class Tuning:
-    """One point of the search space. The first six are compiled in, and the rest stand in kernel.py."""
+    """One point of the search space. The first six are compiled in, and the rest are set in kernel.py."""
 
     lanes: int = 16  # at most: a CPU with narrower vectors uses its own
     unroll: int = 4
     accumulators: int = 4
-    keep: bool = False  # store what a later pass needs, where the alternative is to compute it again
+    keep: bool = False  # store what a later pass needs, instead of recomputing it
     overlap: bool = False  # run the passes of neighbouring rows in one loop
     prefetch: int = 0  # bytes ahead of the first pass's reads
     threads: int | None = None  # at most; None for all of torch's
@@ -128,7 +128,7 @@ def _stage(name: str, program: Program, tuning: Tuning) -> dict[str, Any]:
 
 
 def is_large(operand: Operand, program: Program) -> bool:
-    """Whether each of its elements is read once: a whole-tensor reduction has one row, and so only columns."""
+    """Whether each element is read only once. A whole-tensor reduction has one row, so its data are columns."""
     one_row = all(x.kind in ("column", "scalar") for x in program.operands)
     return not operand.periodic and operand.kind == ("column" if one_row else "element")
 

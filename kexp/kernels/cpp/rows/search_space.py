@@ -1,4 +1,4 @@
-"""The search space of row kernels, in the order that is likeliest to hold the winner early."""
+"""The search space of row kernels, ordered so that the likeliest winners come first."""
 
 import dataclasses
 import itertools
@@ -16,10 +16,10 @@ from kexp.kernels.rowir.nodes import Operand, Output, Plan
 from kexp.records import Candidate, Shape
 from kexp.runtime import native
 
-# Each parameter's values, with a doubt for each that it is the best. Doubts add up, and only order the search.
+# Each parameter's values, with a penalty that is higher for less likely winners. Penalties add up, and only set order.
 Space = dict[str, dict[Any, float]]
 
-THREADS_FROM_BYTES = 192 << 10  # a few microseconds of work, which is what waking a team costs
+THREADS_FROM_BYTES = 192 << 10  # a few microseconds of work, the cost of waking the thread pool
 PREFETCH_FROM_BYTES = 24 << 20  # where reads start to come from main memory
 PREFETCH_AHEAD_BYTES = 2048
 OVERLAP_FROM_ROWS = 8  # per thread; overlapping wastes a row for each pass but one
@@ -57,7 +57,7 @@ def shared_space(moved_bytes: int, threads: int) -> Space:
 
 
 def space(plan: Plan, sizes: list[Shape], threads: int) -> Space:
-    """For the stage with the most elements. The others take the same tuning."""
+    """Build the space for the stage with the most elements. The other stages use the same tuning."""
     stage, (rows, width, *_) = max(zip(plan.stages, sizes, strict=True), key=lambda pair: pair[1][0] * pair[1][1])
     program = stage.program
     tensors: list[Operand | Output] = [*program.operands, *program.outputs]
@@ -86,13 +86,13 @@ def space(plan: Plan, sizes: list[Shape], threads: int) -> Space:
 
 
 def _switch(moved_bytes: int, tie_bytes: int, below: Any, above: Any) -> dict[Any, float]:
-    """The further from the size at which two values usually tie, the less the other one is worth a try."""
+    """Penalise the unlikely value more, the further the size is from where the two usually tie."""
     doublings = math.log2(max(moved_bytes, 1) / tie_bytes)
     return {above: 0, below: 0.5 + doublings / 4} if doublings > 0 else {below: 0, above: 0.5 - doublings / 2}
 
 
 def ranked(choices: Space) -> list[Tuning]:
-    """Every combination, the least unlikely first."""
+    """Return every combination, lowest total penalty first."""
     points = sorted(
         itertools.product(*(values.items() for values in choices.values())),
         key=lambda point: sum(doubt for _, doubt in point),

@@ -16,7 +16,7 @@ from kexp.kernels.triton.rows.tiles import Tile, tiles
 from kexp.kernels.triton.sources import fill
 from kexp.records import Candidate, Shape, shape_text
 
-EARLY_LOADS = 16  # elements a thread, up to which there are registers to load everything before the first reduction
+EARLY_LOADS = 16  # elements per thread, up to which registers allow loading everything before the first reduction
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Kernel:
 
     @property
     def fuses(self) -> bool:
-        """A fused `x * a - max(x * a)` is not zero at the maximum, and for a large x its exponential overflows."""
+        """Whether FMAs are safe: a fused `x * a - max(x * a)` is nonzero at the maximum, so its exp can overflow."""
         return all(self.program.nodes[place].op == "sum" for place in self.steps.reductions)
 
     def straight(self) -> list[str]:
-        """The whole program, for a tile that holds all that it needs."""
+        """Return the whole program as straight-line code, for a tile that needs no loop over the row."""
         nodes, outputs = self.program.nodes, self.program.outputs
         early = ("element", "row") if self.tile.per_thread > EARLY_LOADS else ("element", "row", "column")
         order = sorted(
@@ -83,7 +83,7 @@ def propose(request: Request) -> list[Candidate]:
 
 
 def choices(plan: Plan, sizes: Sequence[Shape], itemsize: int) -> list[tuple[Tile, list[Tile]]]:
-    """Each tile for the largest stage, with the tiles of all stages. The others take one that suits any width."""
+    """List each tile for the largest stage, with the tiles of all stages. Other stages use one for any width."""
     found = [tiles(stage.program, size, itemsize) for stage, size in zip(plan.stages, sizes, strict=True)]
     largest = max(range(len(sizes)), key=lambda place: math.prod(sizes[place][:2]))
     fixed = [next(tile for tile in options if tile.layout != "held") for options in found]

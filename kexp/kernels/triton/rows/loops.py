@@ -12,11 +12,11 @@ NOTHING = IDENTITY["max"]
 @dataclass(frozen=True)
 class Reduction:
     name: str
-    slot: int  # among all of the program's
+    slot: int  # its index among the program's reductions
     start: str  # the statement before the loop
-    part: str  # an expression for what the loop found
-    whole: str  # for the result, where the loop saw the whole row
-    merged: str  # for the result, where several programs stored their parts
+    part: str  # an expression for the loop's partial result
+    whole: str  # the result, if one loop covered the whole row
+    merged: str  # the result, if several programs stored partial results
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def rounds_of(steps: Steps) -> list[Round]:
 
 
 def _running_sums(nodes: tuple[Node, ...]) -> dict[int, tuple[int, str]]:
-    """Each max(x) that has a sum(exp(x - max(x))), with that sum, and its exponential as a format."""
+    """Map each max(x) used in a sum(exp(x - max(x))) to that sum, and to a format string for its exponential."""
     found = {}
     for place, node in enumerate(nodes):
         if node.op != "sum" or (power := nodes[node.args[0]]).op not in ("exp", "exp2"):

@@ -28,7 +28,7 @@ INFIX = {
     "or": "{} | {}",
     "not": "~{}",
 }
-# Those without `tl.` stand in templates/maths.py.jinja.
+# Those without `tl.` are defined in templates/maths.py.jinja.
 CALLS = {
     **{name: name for name in ("exp", "expm1", "log1p", "tanh", "normal_cdf", "maximum", "minimum")},
     **{name: f"tl.{name}" for name in ("abs", "exp2", "log", "erf", "where")},
@@ -44,7 +44,7 @@ RESERVED = re.compile(
 
 
 def varies(node: Node) -> bool:
-    """Whether a loop over the columns must compute it anew."""
+    """Whether it varies along the row, so that a loop over the columns must recompute it."""
     return node.kind in ("column", "element")
 
 
@@ -83,7 +83,7 @@ class Steps:
         return [self._statements[place] for place in places if place in self._statements]
 
     def masked(self, place: int) -> str:
-        """A reduction's input, with the lanes past the row's end set to what changes nothing."""
+        """Return a reduction's input, with the lanes past the row's end set to the reduction's identity."""
         node = self.nodes[place]
         return f"tl.where(inside, {self.text(node.args[0])}, {IDENTITY[node.op]})"
 
@@ -100,7 +100,7 @@ class Steps:
 
     def _write(self) -> None:
         uses = Counter([*(arg for node in self.nodes for arg in node.args), *(o.node for o in self.program.outputs)])
-        # What varies may take in what does not, which then stays outside its loop, on a line of its own.
+        # Loop-invariant inputs of varying nodes get their own line, so that they stay outside the loop.
         hoisted = {arg for node in self.nodes if varies(node) for arg in node.args if not varies(self.nodes[arg])}
         counter = Counter[str]()
         for place, node in enumerate(self.nodes):

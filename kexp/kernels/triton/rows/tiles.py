@@ -1,4 +1,4 @@
-"""The ways to lay a stage's rows and columns over programs and warps."""
+"""The ways to map a stage's rows and columns to Triton programs and warps."""
 
 import itertools
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class Tile:
 
 
 def tiles(program: Program, sizes: Shape, itemsize: int) -> list[Tile]:
-    """The likeliest first, with every layout that fits near the front."""
+    """List tiles, the likeliest first, with every layout that fits represented near the front."""
     rows, width = sizes[:2]
     per_thread = PER_THREAD[itemsize]
     # Where the reduced axis is not the last, neighbours in memory are neighbouring rows.
@@ -68,7 +68,7 @@ def _unreduced(program: Program, width: int, per_thread: tuple[int, ...]) -> Ite
 
 
 def _held(rows: int, block: int, least_rows: int, per_thread: tuple[int, ...]) -> Iterator[Tile]:
-    """Narrow rows go several to a program. So may wide ones, which then share their loads of weights."""
+    """Yield tiles that hold whole rows. Narrow rows share a program; wide ones may, to share weight loads."""
     most_rows = max(power_of_two(rows), least_rows)
     for least_warps, more_rows in ((4, 1), (1, 1), (4, 2), (8, 1)):
         for elements in per_thread:
@@ -87,7 +87,7 @@ def _looped(block: int, least_rows: int, per_thread: tuple[int, ...]) -> Iterato
 
 
 def _split(rows: int, width: int, looped: list[Tile]) -> Iterator[Tile]:
-    """For rows too few to fill the card."""
+    """Yield tiles that split a row among programs, for when there are too few rows to fill the GPU."""
     for tile in looped:
         splits = min(BUSY_PROGRAMS // power_of_two(-(-rows // tile.rows)), power_of_two(width) // (2 * tile.block))
         if splits > 1 and tile.stages == 1:
