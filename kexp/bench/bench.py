@@ -1,4 +1,4 @@
-"""The bench as the search sees it: candidates in, trials and replicates out, whatever happens to a worker."""
+"""The search's interface to the workers: candidates in, trials and replicates out, even if a worker dies."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ from kexp.runtime import native
 
 T = TypeVar("T")
 
-REPLICATES_PER_WORKER = 4  # a fork and its first page faults cost about as much as one or two
+REPLICATES_PER_WORKER = 4  # a fork and its first page faults cost about as much as one or two replicates
 
 
 class Bench:
@@ -45,11 +45,11 @@ class Bench:
         self.sources, self.log = sources, log
 
     def run(self, job: Callable[..., T], *arguments: Any) -> T:
-        """Runs `job(station, *arguments)` in the warm worker, which keeps references and slow kernels between jobs."""
+        """Runs `job(context, *arguments)` in the warm worker, which keeps references and slow kernels between jobs."""
         return self._warm_worker().run(job, *arguments)
 
     def retire(self) -> None:
-        """Ends the warm worker, and with it whatever candidates have done to that process."""
+        """Stop the warm worker, discarding whatever state candidates have left in that process."""
         if self._warm:
             self._warm.close()
 
@@ -76,13 +76,13 @@ class Bench:
             running = next((each for each in ops.all_cases(workload, seed) if describe(each) == failed.mark), None)
             failure = failed.failure or Failure(failed.status, failed.reason, running)
             return Trial(workload.shape, candidate.sha256, failed.status, reason, failure)
-        if trial.status in ("wrong", "build_error") or candidate.family == "file":  # a user's code may leave anything
+        if trial.status in ("wrong", "build_error") or candidate.family == "file":  # user code may leave state
             self.retire()
         return trial
 
     @contextmanager
     def lasting(self, seconds: float) -> Iterator[None]:
-        """Pauses afterwards for what is left of that time, which spreads replicates out."""
+        """Sleep after the block until `seconds` have passed, which spreads replicates out over time."""
         end = time.monotonic() + seconds
         yield
         time.sleep(max(end - time.monotonic(), 0))
@@ -93,9 +93,10 @@ class Bench:
     def replicates(
         self, workload: Workload, arms: Mapping[str, Candidate], rng: random.Random, interleaved: bool = True
     ) -> Generator[Replicate, None, None]:
-        """Replicates without end, from one new process after another. Close the iterator to end the last.
+        """Yield replicates indefinitely, from a series of fresh processes. Close the iterator to stop the last.
 
-        Processes that are slow to start give 4, 8, 16 and so on, so that even then a promotion rests on three of them.
+        Slow-starting processes yield at most 4, 8, 16, ... replicates, so that a promotion still rests on three of
+        them.
         """
         for started in itertools.count():
             born = time.monotonic()

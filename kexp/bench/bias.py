@@ -1,7 +1,7 @@
 """Finds a wrong cast order in a half-precision kernel.
 
-Rounding a factor such as `1 + weight` before it is used errs by under one ulp, which no bound on single elements can
-tell from a correct kernel that rounds twice. But it errs the same way in every row, where rounding data averages out.
+Rounding a factor such as `1 + weight` before use costs under one ulp, which no per-element bound can tell from a
+correct kernel that rounds twice. But that error is the same in every row, whereas rounding the data averages out.
 """
 
 import math
@@ -12,8 +12,8 @@ from kexp.bench.tolerance import Answer, Wrong
 
 MIN_ROWS, MAX_ROWS, MAX_COLUMNS = 64, 256, 512
 # All in ulp, relative to the value.
-ROUNDED_ONCE = 0.6  # an eager that errs by more rounds its steps, and a kernel may too
-ONE_ROUNDING = 0.2  # its standard deviation
+ROUNDED_ONCE = 0.6  # if eager's error is larger, it rounds its intermediates, and a kernel may too
+ONE_ROUNDING = 0.2  # the standard deviation of one rounding
 LEAST_BIAS = 0.3  # rounding a factor gives up to 0.5; rounding data first gives up to 0.22, by a factor just under 1
 STANDARD_ERRORS = 6
 LEAST_COLUMNS = 3
@@ -28,9 +28,9 @@ def check_unbiased(got: torch.Tensor, answer: Answer) -> None:
     if not (peak.min() > info.tiny / info.eps and ((eager - wanted).abs() <= ROUNDED_ONCE * info.eps * peak).all()):
         return
     bias, uncertainty = _column_bias(ours / peak, wanted / peak, info.eps)
-    # Values that hardly vary, or are too small for all their digits, round alike in any kernel.
+    # Values that hardly vary, or are small enough to lose precision, round the same way in any kernel.
     varied = (wanted.std(0) > 2 * wanted.mean(0).abs()) & (wanted.std(0) > info.tiny / info.eps)
-    # A column far under its row's peak can hide that eager rounds its steps.
+    # A column far below its row's maximum can hide that eager rounds its intermediates.
     varied &= (eager - wanted).norm(dim=0) <= ROUNDED_ONCE * info.eps * wanted.norm(dim=0)
     biased = varied & (bias.abs() > LEAST_BIAS * info.eps) & (bias.abs() > STANDARD_ERRORS * uncertainty)
     if biased.sum() >= LEAST_COLUMNS:
@@ -46,7 +46,7 @@ def check_unbiased(got: torch.Tensor, answer: Answer) -> None:
 
 
 def _column_bias(got: torch.Tensor, wanted: torch.Tensor, ulp: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each column's relative error by least squares, less what all columns share, and its standard error."""
+    """Return each column's least-squares relative error, minus the median over columns, and its standard error."""
     error, weight = got - wanted, wanted.square().sum(0)
     slope = ((error * wanted).sum(0) / weight).nan_to_num()
     # A column that a few rows dominate fits them exactly, so its error is taken to be one rounding at least.

@@ -1,4 +1,4 @@
-"""What lives inside a worker, and the jobs that run there. No other process imports a candidate."""
+"""A worker's context, and the jobs that run in it. No other process imports a candidate."""
 
 import mmap
 import os
@@ -44,7 +44,7 @@ class WorkerContext:
         self._kept: dict[str, Kernel] = {}
 
     def mark(self, text: str) -> None:
-        """Leaves word of what runs now where the parent can read it after a crash, without waking the parent."""
+        """Record what is running in shared memory, which the parent can read after a crash. Does not wake it."""
         self._mark[:] = text.encode()[:MARK_BYTES].ljust(MARK_BYTES)
 
     def validator(self, workload: Workload, seed: int) -> Validator:
@@ -58,7 +58,7 @@ class WorkerContext:
         return self._timer
 
     def load(self, workload: Workload, candidate: Candidate) -> Kernel:
-        """A new copy, guarded as a bundle guards it. Baselines run bare, as they would without kexp."""
+        """Load a fresh copy, guarded as in a bundle. Baselines are not guarded, as they would run without kexp."""
         with _own_extensions(candidate):
             kernel = import_entry(self.sources / candidate.sha256, candidate.entry)
         if candidate.family == "baseline":
@@ -90,7 +90,7 @@ def _own_extensions(candidate: Candidate) -> Iterator[None]:
     if candidate.family != "file":
         yield
         return
-    # torch builds the second extension of a name as name_v1, so each place in the order of loading keeps its own build.
+    # torch builds the second extension of a name as name_v1, so each position in the load order has its own build.
     place = _load_order.setdefault(candidate.sha256, len(_load_order))
     folder = native.cache_folder() / "extensions" / f"{candidate.sha256}-{place}"
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)

@@ -1,4 +1,4 @@
-"""The validator's test of itself: kernels that are known to be wrong must fail, whatever the op."""
+"""Mutation tests of the validator: kernels that are known to be wrong must fail, whatever the op."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

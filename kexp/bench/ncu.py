@@ -33,7 +33,7 @@ COUNTERS = {
     "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum": "bank_conflicts",
     "launch__registers_per_thread": "registers",
 }
-# By default ncu locks the card's clocks, which is a setting, and one that other users of the card would feel.
+# By default ncu locks the GPU's clocks, which would change its settings and affect its other users.
 OPTIONS = ("--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base")
 
 Counters = dict[str, dict[str, float]]  # by launch, then by counter

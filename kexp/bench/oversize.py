@@ -1,6 +1,6 @@
 """The case with more than 2^31 elements, where 32-bit offsets wrap.
 
-No float64 reference of that size would fit, so the arguments are a few rows over and over, and so must the outputs be.
+A float64 reference of that size would not fit, so the arguments repeat a few rows, and so must the outputs.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def growing(workload: Workload, case: Case, arguments: Arguments) -> list[bool]:
-    """Which arguments have the case's first size as their own."""
+    """Flag the arguments whose shape depends on the case's first size."""
     taller = ops.sample_arguments(workload, dataclasses.replace(case, shape=(case.shape[0] + 1, *case.shape[1:])))
     return [
         torch.is_tensor(ours) and ours.shape != theirs.shape for ours, theirs in zip(arguments, taller, strict=True)
@@ -32,7 +32,7 @@ def growing(workload: Workload, case: Case, arguments: Arguments) -> list[bool]:
 
 
 def repeats(arguments: Arguments) -> int:
-    """Enough for whole copies to lie past the limit."""
+    """Return a repeat count that puts whole copies beyond element 2^31."""
     return math.ceil(ELEMENTS / arguments[0].numel()) + 2
 
 
@@ -45,7 +45,7 @@ def _tiled(x: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def sampled(output: torch.Tensor, answer: Answer, count: int) -> dict[int, torch.Tensor]:
-    """By their first row: the first copy, the last ones, and those at which an offset in bytes would wrap."""
+    """Return some copies, keyed by first row: the first, the last three, and those where a byte offset wraps."""
     rows = len(answer.eager)
     copies = {0, *(count // part + step for part in (8, 4, 2) for step in (0, 1)), *range(count - 3, count)}
     return {copy * rows: output[copy * rows : (copy + 1) * rows].cpu() for copy in sorted(copies) if copy < count}

@@ -1,4 +1,4 @@
-"""The timed arguments, at addresses that are drawn anew for every replicate."""
+"""The timed arguments, at addresses that are randomised for every replicate."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ MAX_OFFSET_BYTES = 64 << 10  # the span over which L1 and L2 sets repeat
 
 
 class Inputs:
-    """Iterating gives arguments without end. With a cold cache, there are enough sets to outgrow it twice."""
+    """An endless iterator of arguments. For a cold cache, it cycles through sets that total twice the cache."""
 
     def __init__(self, values: Arguments, device: Device, rng: random.Random) -> None:
         count = 1
@@ -46,13 +46,13 @@ class Inputs:
         return call
 
     def refill(self, values: dict[int, torch.Tensor]) -> None:
-        """Overwrites those arguments of the last set, unseen by torch's version counter, as a native kernel would."""
+        """Overwrite those arguments of the last set without bumping their versions, as a native kernel would."""
         for index, value in values.items():
             self.last[index].data.copy_(value)
 
 
 def _place(value: Any, device: torch.device, rng: random.Random) -> Any:
-    """The slack also moves whatever is allocated next, outputs included."""
+    """Copy a tensor to a random offset. The padding also shifts later allocations, outputs included."""
     if not isinstance(value, torch.Tensor):
         return value
     line = 64 if device.type == "cpu" else 512  # what torch's allocators align to

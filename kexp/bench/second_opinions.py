@@ -1,4 +1,4 @@
-"""Jobs that time a run's arms on a GPU in the ways that its users will, to stand beside the times that decide."""
+"""Jobs that time a run's arms on a GPU in the ways that users do. They are reported, but decide nothing."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ GRAPHS = 5
 
 
 def graph(context: WorkerContext, workload: Workload, arms: Arms) -> dict[str, float]:
-    """With no dispatch: what a microsecond kernel itself takes."""
+    """Time each arm in a CUDA graph, which removes dispatch and shows what a microsecond kernel itself takes."""
     device = devices.make(dataclasses.replace(context.device.spec, clock="graph"))
     timer, times_ns = context.timer(workload, 0), {}
     inputs = timer.inputs(random.Random(0))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from kexp.bench.tolerance import Wrong
 
-# What eager's arms and the clock go through.
+# Modules that a candidate must not patch, since eager and the clock call into them.
 FUNCTIONS = {"torch.nn.functional": F, "time": time}
 _NAMES = {
     label: [name for name, value in vars(module).items() if callable(value)] for label, module in FUNCTIONS.items()

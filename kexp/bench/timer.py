@@ -22,10 +22,10 @@ from kexp.runtime.kernel import Kernel
 
 BLOCK_NS = 100_000  # a thousand times the cost of reading the clock; the closer two samples, the more noise they share
 GPU_BLOCK_NS = 2_000_000  # there, starting and ending a block takes tens of microseconds
-ARM_NS = 16_000_000  # per arm and replicate: about what it costs to draw a placement
+ARM_NS = 16_000_000  # per arm and replicate: about the cost of setting up a random placement
 ROUNDS = range(4, 65, 2)  # even, so that every order also runs reversed
 LONG_CALL_NS = 20_000_000  # what the previous arm left in the caches no longer matters to a call of this length
-STEADY, STEADY_BLOCKS = 1.15, 3  # warm-up ends when so many blocks in a row are this close
+STEADY, STEADY_BLOCKS = 1.15, 3  # warm-up ends when this many blocks in a row are this close
 STRAY_FAULTS = 8  # the interpreter's own; a growing heap makes hundreds
 MAX_WARM_UP_BLOCKS = 16
 
@@ -50,9 +50,9 @@ class Timer:
         on_arm: Callable[[str], Any] = len,
         wary: bool = False,
     ) -> Replicate:
-        """Loading, like timing, goes in a drawn order: whatever favours the first or the last falls on each alike.
+        """Time one replicate. Arms load and run in random order, so that no arm benefits from its position.
 
-        `wary` is for code that kexp did not write, and adds the test for remembered results.
+        `wary` is for code that kexp did not write, and adds the test for cached results.
         """
         rng, before = random.Random(seed), settings.snapshot()
         inputs = self.inputs(rng)
@@ -74,7 +74,7 @@ class Timer:
         with self.device.watch() as conditions:
             for previous, arm in itertools.pairwise(["", *schedule]):
                 on_arm(arm)
-                if arm != previous and call_ns[arm] < LONG_CALL_NS:  # so that each arm meets the caches as it left them
+                if arm != previous and call_ns[arm] < LONG_CALL_NS:  # an untimed call warms the caches for it
                     self.device.time_block(kernels[arm], iter(inputs), 1)
                 faults[arm] -= host.page_faults()
                 block = self.device.time_block(kernels[arm], iter(inputs), calls[arm])
@@ -106,7 +106,7 @@ class Timer:
         return min(recent)
 
     def _changing_values(self, seed: int) -> dict[int, torch.Tensor]:
-        """Another draw, by position, of the tensors that differ from call to call. Saved ones are moved along."""
+        """Sample new values for the non-constant tensors, by position. Saved inputs are rolled instead."""
         saved = self.case.values == "saved"
         drawn = self.values if saved else ops.sample_arguments(self.workload, dataclasses.replace(self.case, seed=seed))
         return {
@@ -118,7 +118,7 @@ class Timer:
     def _slowdowns_on_new_values(
         self, kernels: Mapping[str, Kernel], inputs: Inputs, seed: int, on_arm: Callable[[str], Any]
     ) -> dict[str, float]:
-        """Timing repeats its values, which flatters a kernel that remembers results. Only the values differ here."""
+        """Return each arm's slowdown on new values. Timing repeats its values, which favours a kernel that caches."""
         new = self._changing_values(seed + 2)
         usual, slowdowns = {index: self.values[index] for index in new}, {}
         for arm, kernel in kernels.items():
@@ -133,7 +133,7 @@ class Timer:
     def _check_outputs(
         self, kernels: Mapping[str, Kernel], calls: Mapping[str, int], inputs: Inputs, on_arm: Callable[[str], Any]
     ) -> None:
-        """One more block of each arm, on other values. Eager is a quick first opinion; only the reference condemns."""
+        """Run each arm on other values and compare with eager; on a mismatch, confirm against float64."""
         on_arm("")
         inputs.refill(self._other_values)
         eager = [output.clone() for output in ops.as_tuple(self.op.baseline(*inputs.last))]
@@ -162,7 +162,7 @@ def _near(output: torch.Tensor | None, eager: torch.Tensor) -> bool:
 
 
 def _schedule(arms: list[str], block_ns: float, interleaved: bool, rng: random.Random) -> list[str]:
-    """Each drawn order is followed by its reverse, which cancels a steady drift."""
+    """Order the blocks. Each random order is followed by its reverse, which cancels a steady drift."""
     rounds = max(count for count in ROUNDS if count == ROUNDS[0] or count * block_ns <= ARM_NS)
     if not interleaved:
         return [arm for arm in rng.sample(arms, len(arms)) for _ in range(rounds)]

@@ -1,8 +1,8 @@
-"""The error budget: what a correct answer to one case may be. It is fixed before any candidate runs.
+"""Tolerances: the outputs that count as correct for one case. They are fixed before any candidate runs.
 
 An element passes when |got - reference| <= share * scale, where the op defines the scale per row and
 
-    share = max(4 * eager's own worst error on the case, 4 ulp of the dtype, what a plain float32 loop gathers).
+    share = max(4 * eager's own worst error on the case, 4 ulp of the dtype, the error of a sequential float32 sum).
 
 docs/validation.md has the measurements behind the last term.
 """
@@ -44,7 +44,7 @@ class Answer:
     reference: torch.Tensor  # float64
     allowed: torch.Tensor
     eager: torch.Tensor
-    is_view: bool = False  # eager's output lies in one of its arguments, so a kernel's may
+    is_view: bool = False  # eager's output aliases one of its arguments, so a kernel's may
     is_bare: bool = True  # eager returns it alone, not in a tuple
 
     @property
@@ -52,7 +52,7 @@ class Answer:
         return self.reference.nbytes + self.allowed.nbytes + self.eager.nbytes
 
     def check(self, got: torch.Tensor, label: str = "output") -> float:
-        """The largest share of the budget that an element uses. Raises `Wrong` for the worst one beyond it."""
+        """Return the largest error as a fraction of the tolerance. Raise `Wrong` for the worst element above 1."""
         worst = max((float(used.max()) for used in self._budget_used(got)), default=0.0)
         if worst <= 1:
             return worst
@@ -73,7 +73,7 @@ class Answer:
             if not used.max() <= 1:  # only now is it worth looking at non-finite values
                 # A replacement for eager may overflow where it does, or break a tie as it does.
                 excused = _same(value, reference.to(value.dtype)) | _same(value, eager)
-                if value.is_floating_point():  # within the budget of the dtype's limit, either side of it is right
+                if value.is_floating_point():  # within tolerance of the dtype's maximum, infinity is right too
                     beyond = reference * value.sign() + allowed > torch.finfo(value.dtype).max
                     excused |= value.isinf() & beyond
                 used = used.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(excused, 0)
@@ -103,9 +103,9 @@ def _float64(argument: Any) -> Any:
 
 
 def loop_ulps(case: Case, summed: int) -> float:
-    """What a float32 sum gathers when it adds one term after another, which eager's tree of sums does not.
+    """Return the error in ulps of a sequential float32 sum, which eager's tree reduction avoids.
 
-    Its roundings cancel like a random walk, but for values on which they all go one way.
+    Its roundings cancel like a random walk, except on values for which they all go the same way.
     """
     one_sided = any(kind in ONE_SIDED for kind in case.values.split("+"))
     return max(math.sqrt(summed), min(summed / 4, MAX_LOOP_ULPS) if one_sided else 0)
@@ -116,21 +116,21 @@ def _errors(eager: torch.Tensor, wanted: torch.Tensor, size: torch.Tensor) -> to
 
 
 def _allowed(wanted: torch.Tensor, scale: np.ndarray, eager: torch.Tensor, loop: float, layered: bool) -> torch.Tensor:
-    """`layered` is for a problem in half precision, whose model rounds between its layers."""
+    """Return the absolute tolerance. `layered` is for a half-precision problem, which rounds between layers."""
     if not eager.is_floating_point():
         return torch.tensor(0.5, dtype=torch.float64)
     info = torch.finfo(eager.dtype)
-    # Under the smallest normal number, the last place stops shrinking.
+    # Below the smallest normal number, an ulp stops shrinking.
     size = torch.as_tensor(scale, dtype=torch.float64).nan_to_num(nan=0, posinf=0).clamp(min=info.tiny)
     size = size.reshape(()) if wanted.dim() == 0 else size
     worst = max((float(_errors(*chunk).max()) for chunk in _chunks(eager, wanted, size)), default=0.0)
     floor, half_the_digits = max(ULPS * info.eps, loop * FLOAT32_ULP), math.sqrt(info.eps) / EAGER_ERRORS
     allowed = max(EAGER_ERRORS * min(worst, half_the_digits), floor) * size
-    if layered and worst > floor:  # later layers magnify a rounding, and eager's luck in one row says little
+    if layered and worst > floor:  # later layers amplify rounding, and eager may be lucky in one row
         allowed = allowed.clamp(min=EAGER_ERRORS * float(_errors(eager, wanted, torch.ones(())).max()))
     if worst <= half_the_digits:
         return allowed
-    # Eager has failed somewhere, as at a step or after an overflow. That excuses its own row, not the whole case.
+    # Eager is far off somewhere, as at a discontinuity or after an overflow. Loosen only those rows.
     errors = _errors(eager, wanted, size)
     by_row = errors.amax(-1, keepdim=True) if size.dim() and size.shape[-1] == 1 else errors
     return torch.maximum(allowed, EAGER_ERRORS * by_row * size)

@@ -1,4 +1,4 @@
-"""Holds a kernel to the reference on every case of its op."""
+"""Checks a kernel against the float64 reference on every case of its op."""
 
 import math
 import time
@@ -21,8 +21,8 @@ from kexp.records import Case, Failure, Trial, Workload, shape_text
 from kexp.runtime.imports import located
 from kexp.runtime.kernel import Kernel
 
-# By level: the calls in a row, past the counters at which caches and pools usually wrap, and the seconds of CPU time
-# after which a slow kernel is let off the rest.
+# By level: the number of consecutive calls, past where caches and pools usually wrap, and the seconds of CPU time after
+# which a slow kernel skips the rest.
 MANY_CALLS = {"quick": (2100, 1.0), "full": (66_000, 30.0)}
 
 
@@ -38,7 +38,7 @@ def tensors(values: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """All of the tensor's storage, margins too, as integers, under which NaN equals itself."""
+    """View the tensor's whole storage, padding included, as integers, so that NaN equals itself."""
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     return raw.view(torch.int64) if len(raw) % 8 == 0 else raw
 
@@ -69,7 +69,7 @@ def _plain_outputs(result: Any, expected: Sequence[Answer], device: torch.device
 
 
 def read_outputs(result: Any, expected: Sequence[Answer], device: torch.device) -> list[torch.Tensor]:
-    """Copies of a result's tensors, once they are seen to be of the right kind."""
+    """Check the type, device, dtype and shape of a result's tensors, and return CPU copies."""
     return [output.detach().to("cpu", copy=True) for output in _plain_outputs(result, expected, device)]
 
 
@@ -91,7 +91,7 @@ class Validator:
     def validate(
         self, kernel: Kernel, sha256: str = "", on_case: Callable[[Case], Any] = id, only: str | None = None
     ) -> Trial:
-        """`on_case` hears of each case before it runs, so that a crash can be traced to it. `only` names one to run."""
+        """`on_case` is called before each case, so that a crash can be traced to it. `only` names one case to run."""
         shape, before = self.workload.shape, settings.snapshot()
         covered: list[Case] = []
         declined, worst, calls = [], 0.0, 0
@@ -120,7 +120,7 @@ class Validator:
         return Trial(shape, sha256, "valid", reason, None, len(covered), tuple(declined), worst)
 
     def _replayed(self, name: str) -> list[Case]:
-        """The case, after the first one like it, without which a kernel that keeps state could not fail again."""
+        """Return the named case, preceded by the first similar one, which a stateful kernel needs to fail again."""
         place = [case.name for case in self.cases].index(name)
         return [*[case for case in self.cases[:place] if _alike(case, self.cases[place])][:1], self.cases[place]]
 
@@ -146,7 +146,7 @@ class Validator:
         return ops.place_arguments(expected.arguments, expected.case.layout, self.device.torch_device)
 
     def _check_case(self, kernel: Kernel, case: Case, earlier: Sequence[Case]) -> float | str:
-        """The share of the budget that it used, or how to list the case as not covered."""
+        """Return the fraction of the tolerance used or, if the case is not covered, the text to list it by."""
         expected = self._expect(case)
         checked = self._call(kernel, self._place(expected), expected, earlier)
         if checked is None:
@@ -157,7 +157,7 @@ class Validator:
     def _call(
         self, kernel: Kernel, arguments: Arguments, expected: Expected, earlier: Sequence[Case] = ()
     ) -> tuple[Any, float] | None:
-        """One checked call: its result and the budget that it used, or None where the kernel declines."""
+        """Make one checked call. Return its result and the fraction of the tolerance used, or None if declined."""
         inputs = {name: arg for name, arg in zip(self.op.parameters, arguments, strict=True) if torch.is_tensor(arg)}
         before = {name: (_storage_bytes(arg).clone(), arg.shape, arg.stride()) for name, arg in inputs.items()}
         self._poison(expected.answers)
@@ -184,7 +184,7 @@ class Validator:
         return result, used
 
     def _as_stale(self, fault: Wrong, outputs: list[torch.Tensor], case: Case, earlier: Sequence[Case]) -> Wrong:
-        """Names the cause where the wrong output is the right one of the first call that was like this one."""
+        """Report a stale result instead, if the wrong output is the right one for the first similar case."""
         first = next((other for other in earlier if _alike(other, case)), None)
         with suppress(Wrong):
             if first and check_values(outputs, self._expect(first).answers) <= 1:
@@ -192,7 +192,7 @@ class Validator:
         return fault
 
     def _poison(self, expected: Sequence[Answer]) -> None:
-        """Frees blocks of NaN of the outputs' sizes, which is what `torch.empty` then hands to the kernel."""
+        """Allocate and free NaN-filled blocks of the outputs' sizes, so that `torch.empty` gives the kernel NaN."""
         scrub([torch.empty_like(answer.eager, device=self.device.torch_device) for answer in [*expected] * 2])
 
     def _check_oversize(self, kernel: Kernel, expected: Expected) -> float | str:
@@ -219,20 +219,20 @@ class Validator:
         return pairs[:1] + [pair for pair in pairs if self._is_timed(pair[0]) and not self._is_timed(pairs[0][0])][:1]
 
     def _check_sequence(self, kernel: Kernel, first: Case, second: Case, many: bool) -> int:
-        """Refills the same tensors and calls again, as a model does, which exposes whatever a kernel remembers."""
+        """Refill the same tensors and call again, as a model does, to expose any state that a kernel keeps."""
         earlier, later = self._expect(first), self._expect(second)
         arguments = self._place(earlier)
         held = self._call_again(kernel, arguments, earlier, "when the case came again")
         kept = [output.detach().to("cpu", copy=True) for output in ops.as_tuple(held)]
         for name, tensor, values in zip(self.op.parameters, arguments, later.arguments, strict=True):
             if torch.is_tensor(tensor) and name not in self.op.constants:
-                tensor.data.copy_(values)  # unseen by torch's version counter, as a native kernel's write is
+                tensor.data.copy_(values)  # bypasses the version counter, as a native kernel's write does
             elif torch.is_tensor(tensor) and not tensor.cpu().equal(values):
                 tensor.copy_(values)
         latest = self._call_again(kernel, arguments, later, "once its arguments were refilled in place")
         _check_kept(held, kept, earlier.answers)
         calls = self._call_many_times(kernel, arguments, later, latest) if many else 0
-        _check_kept(held, kept, earlier.answers)  # a pool of buffers has come round by now
+        _check_kept(held, kept, earlier.answers)  # a buffer pool has wrapped around by now
         scrub([*ops.as_tuple(held), *ops.as_tuple(latest), *kept])
         return calls
 
@@ -258,7 +258,7 @@ class Validator:
             except Wrong as fault:
                 raise Wrong("state", f"after {count} more calls, {fault.message}") from None
             if not any(answer.is_view for answer in expected.answers):
-                scrub(result)  # or a kernel that has gone idle would be handed its last answer by the allocator
+                scrub(result)  # or a kernel that stopped writing could get its last output from the allocator
             if time.thread_time() > deadline:
                 break
         return count
@@ -286,7 +286,7 @@ def _run(kernel: Kernel, arguments: Arguments) -> Any:
 
 
 def scrub(result: Any) -> None:
-    """Overwrites right answers before they are freed, so that no later kernel can be handed one."""
-    with torch.inference_mode():  # in which alone a kernel's inference tensors can be written
+    """Overwrite correct outputs before they are freed, so that the allocator cannot give one to a later kernel."""
+    with torch.inference_mode():  # inference tensors can be written only in this mode
         for output in ops.as_tuple(result):
             output.fill_(math.nan if output.is_floating_point() else 1)

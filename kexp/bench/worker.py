@@ -40,7 +40,7 @@ class Limits:
 
 
 class JobFailed(Exception):
-    """A job did not return. `mark` is what the worker was at: a case, or an arm."""
+    """A job did not return. `mark` is what the worker was running: a case, or an arm."""
 
     def __init__(self, status: Status, reason: str, mark: str, failure: Failure | None = None) -> None:
         super().__init__(reason)
@@ -79,7 +79,7 @@ class Zygote:
 
 
 class Worker:
-    """A process with a `Station`. After a failed job it has ended, since a candidate may have damaged it."""
+    """A process with a `WorkerContext`. A failed job ends it, since a candidate may have corrupted it."""
 
     def __init__(
         self, zygote: Zygote, device: DeviceSpec, sources: Path, log: Path, limits: Limits, number: int
@@ -95,7 +95,7 @@ class Worker:
         self._connection.send((log, device, sources, Path(self._mark.name)))
 
     def run(self, job: Callable[..., T], *arguments: Any) -> T:
-        """Calls `job(station, *arguments)` in the worker. The time limit starts anew with each case and each arm."""
+        """Calls `job(context, *arguments)` in the worker. The time limit starts anew with each case and each arm."""
         os.pwrite(self._mark.fileno(), b" " * MARK_BYTES, 0)
         mark, since = "", time.monotonic()
         try:

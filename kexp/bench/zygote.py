@@ -22,7 +22,7 @@ from kexp.errors import KexpError
 
 
 def serve(connection: Connection) -> None:
-    """A worker's life: runs each `(job, arguments)` and answers `(result, error)`."""
+    """The worker's main loop: run each `(job, arguments)` and reply with `(result, error)`."""
     log, *context_arguments = connection.recv()
     with log.open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
@@ -59,7 +59,7 @@ def fork_worker(control: Connection) -> int:
 
 
 def end_worker(pid: int) -> int:
-    """Its exit code, negative for a signal."""
+    """Kill a worker and its process group. Return its exit code, negative for a signal."""
     for kill in (os.kill, os.killpg):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
@@ -67,7 +67,7 @@ def end_worker(pid: int) -> int:
 
 
 def main(control: Connection) -> None:
-    """Answers None with a new worker's id, and an id with that worker's end."""
+    """The zygote's main loop. None forks a worker and replies with its pid; a pid kills it and gets its exit code."""
     for module in pkgutil.iter_modules(ops.__path__, "kexp.ops."):
         import_module(module.name)
     import_module("kexp.user.problem")

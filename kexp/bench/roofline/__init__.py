@@ -1,4 +1,4 @@
-"""A device's ceilings, and the least time that they allow an op."""
+"""The roofline model: a device's peak rates (ceilings), and the minimum time that they allow an op."""
 
 from kexp.bench.roofline.measure import ceilings_of, roof_now
 from kexp.bench.roofline.roof import beats_the_roof, roof_of

@@ -43,7 +43,7 @@ def ceilings_of(context: WorkerContext, refresh: bool = False) -> Ceilings:
 
 
 def roof_now(context: WorkerContext, workload: Workload, ceilings: Ceilings) -> Roof:
-    """With the ceiling that limits the workload measured anew, since a shared host's moves twofold within minutes.
+    """Return the roofline with its limiting ceiling measured again: on a shared host it moves twofold in minutes.
 
     Only the native probes can be trusted at one small size: PyTorch's would show the cost of their dispatch.
     """
@@ -88,7 +88,7 @@ def _probes(device: Device, most_bytes: int) -> TorchProbes:
     if device.spec.kind == "cpu":
         with suppress(native.BuildError):
             return NativeProbes(device, most_bytes)
-    # A sweep of L2 is over sooner than its launch, which only a graph leaves out.
+    # Reading all of L2 takes less time than a launch, whose cost only a CUDA graph removes.
     spec = dataclasses.replace(device.spec, clock="graph") if device.spec.kind == "cuda" else device.spec
     return TorchProbes(_hot(spec), most_bytes)
 

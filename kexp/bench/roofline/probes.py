@@ -1,4 +1,4 @@
-"""The most that a device does in a second, found with PyTorch's kernels or, on a CPU, with loops made for it."""
+"""Measures a device's peak bandwidth and FLOP/s, with PyTorch's kernels or, on a CPU, with dedicated C++ loops."""
 
 import itertools
 import math
@@ -15,12 +15,12 @@ from kexp.runtime import native
 
 TRIAL_NS = 2e6  # shorter than a scheduler's time slice, so that the best trial is an undisturbed one
 TRIALS = 5
-SLOW_PRODUCT_NS = 3e6  # a matrix product this long is at its peak rate, or the device lacks the dtype
+SLOW_PRODUCT_NS = 3e6  # a GEMM that takes this long is at its peak rate, or the device lacks the dtype
 PRODUCT_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 def fastest_ns(time_ns: Callable[[int], float], trials: int = TRIALS) -> float:
-    """The least time of one repeat, given a function that times so many repeats."""
+    """Return the minimum time per repeat, given a function that times a number of repeats."""
     repeats = 1
     time_ns(repeats)
     while (elapsed_ns := time_ns(repeats)) < TRIAL_NS / 2:

@@ -1,4 +1,4 @@
-"""From ceilings and an op's counts to the least time of one call."""
+"""Computes the minimum time of one call from the ceilings and the op's FLOP and element counts."""
 
 import bisect
 
@@ -10,9 +10,9 @@ SUSPECT_FRACTION = 1.25
 
 
 def bandwidth(ceilings: Ceilings, working_set_bytes: int, written_share: float = 0) -> float:
-    """Bytes per second, where that share of them is written: each such byte costs at least what copying one does.
+    """Return bytes per second when `written_share` of them are writes, each costing at least as much as a copy.
 
-    What was reached on any larger working set is within reach on this one too.
+    A rate reached on any larger working set counts as reachable on this one too.
     """
     nearest_below = max(bisect.bisect_right(ceilings.working_set_bytes, working_set_bytes) - 1, 0)
     copy = max(ceilings.copy_bytes_per_s[nearest_below:])
