@@ -11,13 +11,13 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_structure
 from kexp.bench.tolerance import Wrong
 
 CHUNK = 1 << 20  # elements compared at a time, so that the float64 temporaries stay small
-# Times the tolerance, for what an object beside the output's tensors holds. One layer of a KV cache rounds some three
-# times as much as the logits do, and generation holds its effect to the tolerance itself.
+# Tolerance multiplier for state in the output's other objects, such as a KV cache. One layer of a cache has about three
+# times the logits' rounding error, and generation checks its effect at the plain tolerance.
 STATE_LEEWAY = 10
 
 
 def is_special(values: torch.Tensor) -> torch.Tensor:
-    """Infinities, NaN, and a mask's stand-in for minus infinity, which would drown every other value."""
+    """Flag infinities, NaN, and the huge values that masks use for -inf, which would swamp all other values."""
     if not (values.is_floating_point() or values.is_complex()):
         return torch.zeros_like(values, dtype=torch.bool)
     return ~(values.abs() < torch.finfo(values.dtype).max / 2)
@@ -50,7 +50,7 @@ def _reject(name: str, got: torch.Tensor, wanted: torch.Tensor, limit: float) ->
 def check_outputs(got: Any, wanted: Any, tolerance: float, on_mismatch: Callable[..., float] = _reject) -> float:
     """The worst error among the output's tensors. Raises `Wrong` beyond the tolerance, or for another structure.
 
-    `on_mismatch(name, got, wanted, limit)` may give a second opinion on a tensor: it returns the error, or raises.
+    `on_mismatch(name, got, wanted, limit)` can recheck a failing tensor: it returns the error, or raises.
     """
     ours, theirs = dict(named_values(got)), dict(named_values(wanted))
     if tree_structure(got) != tree_structure(wanted) or ours.keys() != theirs.keys():
@@ -72,7 +72,7 @@ def check_outputs(got: Any, wanted: Any, tolerance: float, on_mismatch: Callable
 
 
 def named_values(output: Any, prefix: str = "output", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """All that an output holds, down to the attributes of objects such as a KV cache. Floats come as tensors."""
+    """Yield every value in an output by name, down to attributes of objects like a KV cache. Floats become tensors."""
     for path, leaf in tree_flatten_with_path(output)[0]:
         name = prefix + keystr(path)
         is_numeric = isinstance(leaf, float | np.ndarray | np.number) and np.asarray(leaf).dtype.kind in "biufc"

@@ -1,4 +1,4 @@
-"""Tells a fault from rounding where a model is ill-conditioned, by measuring eager's own error there."""
+"""Distinguishes a bug from rounding where a model is ill-conditioned, by measuring eager's own error there."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ class Suspect(Wrong):
 
 
 class _Rounding(TorchFunctionMode):
-    """Moves each new tensor's values by up to one unit in the last place, as another order of sums would."""
+    """Perturbs each new tensor's values by up to one ulp, as a different summation order would."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class _Rounding(TorchFunctionMode):
 
 
 class Conditioning:
-    """Eager's own error on one case. Each further run is made only once a mismatch asks for it."""
+    """Eager's own error on one case. The extra runs are made lazily, only after a mismatch."""
 
     def __init__(self, case: StressCase, eager: nn.Module) -> None:
         self._case, self._eager = case, eager
@@ -54,7 +54,7 @@ class Conditioning:
         self.eager_error: float | None = None  # the largest that has excused a mismatch
 
     def confirm(self, name: str, got: torch.Tensor, eager: torch.Tensor, limit: float) -> float:
-        """The error of `got`, against float64 if it can be had. Raises `Wrong` or `Skipped`."""
+        """Return the error of `got`, against float64 if the model runs in it. Raises `Wrong` or `Skipped`."""
         exact = self._exact.get(name)
         if exact is None or exact.shape != eager.shape:
             reference, overflowed = eager, is_special(eager)
@@ -96,7 +96,7 @@ class Conditioning:
                 yield self._noisy[seed][name]
 
     def _run(self, mode: TorchFunctionMode) -> Tensors:
-        """Empty where the model cannot run in that mode. A twin keeps whatever it caches there."""
+        """Return the outputs under `mode`, or none if that fails. Runs a `twin`, so the model caches nothing."""
         module = twin(self._eager)
         try:
             with mode:

@@ -1,4 +1,4 @@
-"""Changes a model's weights in place for a while, so that no initial value hides a fault.
+"""Temporarily perturbs a model's weights in place, so that no initial value can hide a bug.
 
 Every arm shares these weights, so each edit is undone bit for bit. Dense matrices, which are nearly all of a model's
 memory, have some signs flipped, which needs no saved copy.
@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 FAINT = 1e-3  # a tensor that stays under this, such as a layer scale, hides its branch as well as zeros do
-FLIP_EVERY = 61  # elements, which moves a matrix by a quarter of its norm; a prime, so that all columns get their turn
+FLIP_EVERY = 61  # elements, which moves a matrix by a quarter of its norm; a prime, so that every column is hit
 STATISTICS = re.compile("weight|bias|mean|var")  # the buffers of norms
 
 
 @contextmanager
 def perturbed(model: nn.Module) -> Iterator[None]:
-    """Always the same perturbation. Positive tensors stay positive, and masks and tables of integers as they are."""
+    """Apply a fixed perturbation. Positive tensors stay positive; masks and integer tables are unchanged."""
     generator = torch.Generator().manual_seed(0)
     with ExitStack() as undo:
         for place, (_, weight) in enumerate(_editable(model)):
@@ -59,7 +59,7 @@ def scaled(model: nn.Module, factor: float) -> Iterator[None]:
 
 
 def _editable(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Float parameters and buffers, each once, by the last part of its name."""
+    """Yield the editable float parameters and buffers, each once, with the last part of its name."""
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
         is_plain = type(weight) in (torch.Tensor, nn.Parameter) and weight.layout is torch.strided
         if is_plain and weight.is_floating_point() and weight.itemsize > 1 and weight.numel():
@@ -81,7 +81,7 @@ def _is_mask(buffer: torch.Tensor) -> bool:
 
 
 def _fresh(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Values as a trained model might have: a gain of order one, or a matrix that keeps its input's size."""
+    """Sample values like a trained model's: a gain of order one, or a matrix that preserves its input's scale."""
     if _is_vector(weight):
         return (0.25 + 0.75 * torch.rand(weight.shape, generator=generator)).to(weight)
     return torch.randn(weight.shape, generator=generator).div_(math.sqrt(weight[0].numel())).to(weight)

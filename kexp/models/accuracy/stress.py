@@ -21,13 +21,13 @@ from kexp.records import shape_text
 from kexp.user.problem.variations import is_continuous
 
 FACTORS = (1e-5, 30.0, 1000.0)  # where a norm's eps outweighs its variance; past a clamp at 10; where exp overflows
-BATCH, SEQ, NEW_TOKENS = 2, 11, 2  # of the cases whose size is not the point
-LONG = 515  # at least, which is past a kernel's first blocks of rows and keys, and a multiple of none
+BATCH, SEQ, NEW_TOKENS = 2, 11, 2  # for the cases that do not test size
+LONG = 515  # minimum length: past a kernel's first blocks of rows and keys, and a multiple of no block size
 MOST_BEYOND = 2048  # tokens past the longest tuned input, since attention's cost grows with the square
 
 
 class Skipped(Exception):
-    """Eager has no answer to this case that another could be held to."""
+    """Eager gives no usable reference for this case."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ def weights_for(model: nn.Module, is_perturbed: bool, weight_scale: float) -> It
 def stress_cases(
     scenarios: Sequence[Scenario], device: torch.device, seed: int, is_handled: Callable[[StressCase], bool]
 ) -> list[StressCase]:
-    """All have perturbed weights, so that a fault behind a closed gate shows, unless eager cannot bear those."""
+    """Build the cases. They perturb the weights to expose bugs behind closed gates, unless eager then fails."""
     source, forward = load(scenarios[0].model, device), Scenario(scenarios[0].model)
-    eager = twin(source.module)  # which keeps whatever the model caches of these calls
+    eager = twin(source.module)  # so that the loaded model caches nothing from these calls
     tuned = [StressCase(each.name, each, inputs.sample(each, device, seed), False) for each in scenarios]
     # A small call is cheaper than a tuned one, but shows nothing if it falls back.
     small = next(
@@ -123,7 +123,7 @@ def _small_cases(forward: Scenario, device: torch.device, seed: int) -> Iterator
 def _long_case(
     usual: StressCase, scenarios: Sequence[Scenario], eager: nn.Module, device: torch.device, seed: int
 ) -> StressCase | None:
-    """As long as the model allows. Where its input is a plain matrix of floats, the rows are what grows."""
+    """Build a case with a long sequence, within the model's limit. For a plain float matrix, the rows grow."""
     lead, positions = inputs.tensors_in(usual.call)[0], load(usual.scenario.model, device).positions
     by_rows = lead.dim() <= 2 and lead.is_floating_point() and usual.scenario.seq is None
     axis = 0 if by_rows else 1

@@ -27,12 +27,12 @@ from kexp.records import Candidate
 from kexp.runtime.kernel import import_entry
 
 UNSEEN_SEED = 1
-NUDGES = (1.01, 0.99)  # factors of the activations, which change every rounding and cure no fault
+NUDGES = (1.01, 0.99)  # activation scales, which change every rounding but hide no bug
 
 
 @dataclass(frozen=True)
 class Check:
-    """One input that was answered within the tolerance, or a stress case that was skipped."""
+    """One input that passed within the tolerance, or a stress case that was skipped."""
 
     name: str
     error: float  # relative L2; in generation, of each step's logits
@@ -52,7 +52,7 @@ def ordinary_error(checks: Sequence[Check]) -> float:
 def verify(
     context: WorkerContext, candidate: Candidate, scenarios: Sequence[Scenario], settings: ModelSettings
 ) -> list[Check]:
-    """First each scenario, then a service's other calls, then the stress cases. Raises `Wrong` at the first miss."""
+    """Check the scenarios, then other typical calls, then the stress cases. Raises `Wrong` at the first failure."""
     device, before = context.device.torch_device, process_settings.snapshot()
     eager = load(scenarios[0].model, device).module
     _check_repeats(min(scenarios, key=lambda each: math.prod(each.shape)), eager, device, settings.tolerance)
@@ -98,7 +98,7 @@ def _stress_checks(
 
 
 def _confirmed_check(case: StressCase, changed: ModuleArm, eager: nn.Module, tolerance: float) -> Check:
-    """A mismatch that one unlucky rounding could explain is a fault only if it repeats after each nudge."""
+    """Run a stress check. A mismatch that rounding could explain fails only if it repeats after each nudge."""
     try:
         return _stress_check(case, changed, eager, tolerance)
     except Suspect as suspect:
@@ -119,7 +119,7 @@ def _stress_check(case: StressCase, changed: ModuleArm, eager: nn.Module, tolera
 
 
 def _is_handled(changed: ModuleArm, case: StressCase) -> bool:
-    """Whether no region falls back to its original code, where no fault would show."""
+    """Whether the case runs with no fallback, since a region that runs its original code can show no bug."""
     fallbacks = dict(changed.handle.fallbacks)
     case.play(changed.module)
     return changed.handle.fallbacks == fallbacks
@@ -175,7 +175,7 @@ def _compare_generation(
 
 
 def _step_logits(scenario: Scenario, module: nn.Module, call: Call) -> list[torch.Tensor]:
-    """Taken where `generate` picks each token, since it may never call the model's own `forward`."""
+    """Collect logits where `generate` picks each token, since it may never call the model's own `forward`."""
     logits = []
 
     def keep(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

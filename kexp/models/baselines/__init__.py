@@ -1,4 +1,4 @@
-"""What a changed model is compared with. Each maker raises `Unfit` with the reason where it cannot run."""
+"""The baselines that a changed model is compared with. Each factory raises `Unfit` with a reason if it cannot run."""
 
 import inspect
 from collections.abc import Callable
@@ -25,6 +25,6 @@ BASELINES: dict[str, Callable[[nn.Module, Scenario, Call, Device], Arm]] = {
 
 
 def baseline(name: str) -> Candidate:
-    """For the record: the code that makes it."""
+    """Return a candidate that holds the baseline's source, for the run's record."""
     maker = BASELINES[name]
     return Candidate("baseline", name, {"baseline.py": inspect.getsource(maker)}, f"baseline.py:{maker.__name__}")

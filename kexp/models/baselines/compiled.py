@@ -24,7 +24,7 @@ def compiled(model: nn.Module, scenario: Scenario, call: Call, device: Device) -
     forward = module.forward
 
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():  # it can fall back to eager without a word
+        if not torch.compiler.is_compiling():  # it can fall back to eager silently
             raise RuntimeError("torch.compile did not compile the model")
         return forward(*args, **kwargs)
 

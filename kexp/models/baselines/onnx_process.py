@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 
 def serve(connection: Connection) -> None:
-    """Answers the model with its outputs, and then each count with that many times."""
+    """Load the model and reply with its outputs. Then reply to each count with that many timings, in ns."""
     import onnxruntime
 
     path, threads, feed = connection.recv()

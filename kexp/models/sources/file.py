@@ -43,7 +43,7 @@ class FileSource:
         raise KexpError("A model from a file has no tokenizer. Give inputs= a .safetensors, .npz or .pt file.")
 
     def _at(self, sizes: dict[str, int]) -> Problem:
-        """The file is run again, so that whatever it derives from the sizes follows. No second model is built."""
+        """Rerun the file with these sizes, so that values derived from them change too. No second model is built."""
         if (key := tuple(sizes.items())) not in self._resized:
             problem = copy.copy(self._problem)
             with seeded(WEIGHT_SEED):

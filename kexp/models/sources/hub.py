@@ -1,4 +1,4 @@
-"""Hugging Face models. Their inputs follow from the signature of `forward` and the config, never from a name."""
+"""Hugging Face models. Inputs are derived from the signature of `forward` and the config, never the model's name."""
 
 import inspect
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class HubSource:
             loading = getattr(transformers, loader or self._saved_class())
             torch.manual_seed(0)  # a head that was not saved is then the same in every worker
             self.module: Any = loading.from_pretrained(id, dtype=dtype, **self._options)
-        except Exception as error:  # the hub, the config and each format of weights have their own
+        except Exception as error:  # the hub, the config and each weight format raise different errors
             if "trust_remote_code" in str(error):
                 advice = "It brings code of its own; read that, and allow it with model.trust_remote_code=true."
                 raise KexpError(f"model.id={id} is not loaded. {advice}") from None
@@ -94,7 +94,7 @@ class HubSource:
         return inputs
 
     def _usual_seq(self, prompt: bool) -> int:
-        """A prompt leaves room for the answer."""
+        """Return the default length. A prompt leaves half of the positions for generation."""
         return min(DEFAULT_SEQ, self.positions // (2 if prompt else 1)) if self.positions else DEFAULT_SEQ
 
     def _audio_shape(self, main: str, seq: int) -> tuple[int, ...] | None:
@@ -123,7 +123,7 @@ class HubSource:
         return Call((), taken | ({} if target is None else {"decoder_input_ids": target}))
 
     def _tokens(self, shape: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
-        """Ordinary words only: some models count positions past padding, or look for their one end token."""
+        """Sample non-special tokens: some models derive positions from padding, or look for a single end token."""
         text = self.config.get_text_config()
         special = [torch.tensor(getattr(text, name, None) or 0).flatten() for name in NOT_A_WORD]
         vocabulary = torch.arange(text.vocab_size)

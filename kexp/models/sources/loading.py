@@ -29,5 +29,5 @@ def weights(module: nn.Module) -> list[torch.Tensor]:
 
 
 def twin(module: nn.Module) -> nn.Module:
-    """Another model on the very same weights, which can be changed while the first stays eager."""
+    """Copy a model but share its weight tensors, so that the copy can be changed while the original stays eager."""
     return copy.deepcopy(module, {id(tensor): tensor for tensor in weights(module)})

@@ -1,6 +1,6 @@
 """A small decoder with random weights, so that the whole pipeline can be tried with no download.
 
-It takes the arguments that a Hugging Face decoder takes, and spells its norm out as many such models do.
+It takes the arguments that a Hugging Face decoder takes, and writes its norm by hand as many such models do.
 """
 
 from collections.abc import Callable, Sequence
