@@ -31,7 +31,7 @@ def parse(path: Path) -> ast.Module:
 
 
 def collect(path: Path) -> tuple[dict[str, str], str]:
-    """The text of the file and of all that it needs, by path from their common folder, and its own path among them."""
+    """Return the text of the file and its dependencies, keyed by path from their common folder, and its own key."""
     found, folders, size = [path], [path.parent], 0
     for file in found:
         size += len(_content(file))
@@ -77,7 +77,7 @@ def _stored(path: Path, root: str) -> tuple[str, str]:
 
 
 def _needs(file: Path, folders: list[Path]) -> Iterator[Path]:
-    """Adds the folders that the file names to `folders`, where later imports and includes are looked up too."""
+    """Yield the file's dependencies. Folders that it names join `folders`, for later imports and includes."""
     if file.suffix in NATIVE:
         yield from _existing(_includes(_content(file).decode(errors="replace")), [file.parent, *folders])
     if file.suffix.lower() != ".py":
@@ -97,7 +97,7 @@ def _needs(file: Path, folders: list[Path]) -> Iterator[Path]:
 
 
 def _words(strings: list[str], file: Path) -> list[str]:
-    """Whatever in the strings could be a relative path: each whole, a command's words, an include, or a new suffix."""
+    """List the possible relative paths: whole strings, their words and includes, and the file's stem plus a suffix."""
     words = [part for text in strings for part in (text, *text.split(), *_includes(text)) if len(part) <= MAX_NAME]
     words += [file.stem + word for word in words if word in NATIVE]
     relative = (word.removeprefix("-I").removeprefix(str(file.parent)).lstrip("/") for word in words)

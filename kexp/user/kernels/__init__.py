@@ -32,7 +32,7 @@ def propose(given: str, workload: Workload) -> list[Candidate]:
 
 
 def _of_folder_file(path: Path, name: str | None, signature: Signature) -> list[Candidate]:
-    """A file with no entry is a helper. A faulty one becomes a build error, and costs no other its turn."""
+    """Skip a file with no entry, as a helper. A faulty file becomes a build error, so that the others still run."""
     try:
         bound = _bindings(files.parse(path))
         return _of_file(path, name, signature) if bound.keys() & ([name] if name else ENTRIES) else []
@@ -52,7 +52,7 @@ def _of_file(path: Path, name: str | None, signature: Signature) -> list[Candida
             f"{path} defines no {name or 'function `kernel` or class `ModelNew`'}. It has "
             f"{', '.join(defined[:8]) or 'no function'}; name one as in candidate={path.name}:NAME."
         )
-    # KernelBench fixes a problem's shapes, so a solution is not held to any others unless it asks.
+    # KernelBench fixes a problem's shapes, so a solution need not handle any others unless it opts in.
     defaults = dict.fromkeys(declarations.FLAGS, True) if problem else {}
     declared = declarations.read(path, tree, signature.tensors, defaults)
     is_class = entry == "ModelNew" or isinstance(bound.get(entry), ast.ClassDef)
@@ -91,7 +91,7 @@ def _bindings(tree: ast.AST) -> dict[str, ast.FunctionDef | ast.ClassDef | ast.N
 
 
 def _check_signature(path: Path, node: ast.AST | None, signature: Signature, grid: list[str]) -> None:
-    """Only where the source alone tells. Any other mismatch shows as an error in the first case."""
+    """Check what the source alone shows. Any other mismatch appears as an error in the first case."""
     wanted = signature.names
     if isinstance(node, ast.ClassDef):
         node, wanted, grid = _bindings(node).get("forward"), ["self", *signature.inputs], []

@@ -1,4 +1,4 @@
-"""What a kernel's file says of itself in its `KEXP` dict, which is read without running the file."""
+"""The declarations in a kernel file's `KEXP` dict, which is read without running the file."""
 
 import ast
 import itertools

@@ -1,4 +1,4 @@
-"""The file that stands between a user's kernel and its callers, and declines whatever the kernel does not support."""
+"""Generates the wrapper around a user's kernel, which declines any call that the kernel does not support."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Makes an `Op` of a problem, and refuses a problem on which no verdict would mean anything."""
+"""Builds an `Op` from a problem, and rejects a problem on which a verdict would be meaningless."""
 
 import inspect
 import keyword
@@ -37,12 +37,12 @@ model.own_weights = list(_problem.weights.values())
 
 @dataclass(frozen=True)
 class ProblemOp(Op):
-    # Where the model has a step: (float64 arguments, float64 outputs, dtype) to what each element may err by besides.
+    # For a model with discontinuities: maps (float64 arguments, float64 outputs, dtype) to extra per-element tolerance.
     leeway: Callable[[Arguments, Sequence[np.ndarray], torch.dtype], Sequence[np.ndarray]] | None = None
 
 
 class _Work(TorchFunctionMode):
-    """Counts the elements that eager's steps move, and their FLOPs: one an element, but for products."""
+    """Counts the elements that eager's ops move, and their FLOPs: one per element, except GEMMs and convolutions."""
 
     flops = moved = 0
 
@@ -82,7 +82,7 @@ def _identifiers(names: Sequence[str]) -> list[str]:
 
 
 class Definition:
-    """What one run of the model on its own inputs shows."""
+    """A problem's signature, outputs and work counts, found by running its model once on its own inputs."""
 
     def __init__(self, source: Candidate) -> None:
         self.source, self.problem = source, open_problem(source)
@@ -129,7 +129,7 @@ class Definition:
         return [names[index] if index < len(names) else f"input{index}" for index in range(self.count)]
 
     def accepts(self, inputs: Sequence[Any], weights: Sequence[Any], dtype: torch.dtype) -> bool:
-        """Whether these lie in the model's domain: it runs, and its output is as finite as on its own inputs."""
+        """Whether these are in the model's domain: it runs, and each output that is usually finite still is."""
         try:
             with blamed_on(self.source.name), torch.no_grad():
                 outputs = as_tuple(self.model(*_cast([*inputs, *weights], dtype)))
@@ -187,13 +187,13 @@ class Definition:
         return Counts(self.work.flops, moved, written, self.work.moved if self.work.moved > moved else None)
 
     def summed(self, shape: Shape) -> int:
-        """A bound from the shapes alone: an axis, one sample, a weight's fan-in, or all that shrinks to one output."""
+        """Bound a sum's length from the shapes alone: an axis, one sample, a fan-in, or the inputs per output."""
         tensors = _tensors(self.example)
         shrinks = tensors[0].numel() // max(min(output.numel() for output in self.outputs), 1)
         return max(shrinks, *(max(math.prod(tensor.shape[1:]), *tensor.shape, 1) for tensor in tensors))
 
     def scale(self, arguments: Arguments, outputs: Sequence[np.ndarray], precision: float) -> list[np.ndarray]:
-        """The output's usual size counts too, since a step such as exp(x) - 1 errs as much on small inputs."""
+        """Includes the output's typical size, since an op like exp(x) - 1 has as much error on small inputs."""
         usual = [float(np.median(row_peak(output.float().numpy()))) for output in self.outputs]
         parts = zip(outputs, sensitivity(self.model, arguments, outputs), usual, strict=True)
         return [row_peak(output.astype(np.float64)) + precision * (moved + size) for output, moved, size in parts]
@@ -208,7 +208,7 @@ class Definition:
                 f"The model of {name} is random, or keeps state: it gave two outputs for one input, even in eval "
                 "mode. No kernel can be checked against it; take that step out."
             )
-        # Under a thousandth of float32's own error, a change is float64's rounding.
+        # A change below a thousandth of float32's own error counts as float64 rounding.
         errors = (np.abs(ours.float().numpy() - exact) for ours, exact in zip(self.outputs, first, strict=True))
         noise = 1e-3 * max(float(np.max(error, where=np.isfinite(error), initial=0)) for error in errors)
         for seed, kind in enumerate(("signed", "large", "normal", "negative"), 1):

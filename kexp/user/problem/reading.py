@@ -30,7 +30,7 @@ BROADCASTS = ("add", "sub", "mul", "div")
 BYTES_PER_ELEMENT = 40  # to validate: private copies, eager's output, and the float64 reference with its temporaries
 SMALLER = "Make it smaller by overriding its sizes, as in '+op.sizes={batch_size:16}'."
 
-# The eager baseline and each solution's entry continue this file.
+# The eager baseline and each solution's entry are appended to this file.
 LOADER = """from pathlib import Path
 
 import torch
@@ -66,7 +66,7 @@ def _assigned(statement: ast.stmt) -> Iterator[ast.Name]:
 
 
 def stored_entry(source: Candidate) -> Any:
-    """Imports a stored form from the user's cache, where it is written on first use."""
+    """Import a stored problem from the user's cache, where it is written on first use."""
     folder = native.cache_folder() / "problems" / source.sha256
     for name, text in source.sources.items():
         if not (folder / name).exists():
@@ -95,7 +95,7 @@ def read_problem(path: Path, sizes: Mapping[str, Any]) -> Problem:
 
 @contextlib.contextmanager
 def blamed_on(file: str) -> Iterator[None]:
-    """Runs a problem's code in silence and within memory, and makes its errors the user's to mend."""
+    """Run a problem's code with stdout hidden and a memory limit, and report its errors as the user's."""
     try:
         with contextlib.redirect_stdout(io.StringIO()), _MemoryGuard(file):
             yield
@@ -106,7 +106,7 @@ def blamed_on(file: str) -> Iterator[None]:
 
 
 def _result_elements(name: str, args: Any, kwargs: Mapping[str, Any]) -> int:
-    """Roughly, for the steps whose result can dwarf their two tensors."""
+    """Estimate the result's size for ops whose result can be far larger than their two inputs."""
     x, other = args[:2]
     if name in PRODUCTS:
         return x.numel() * math.prod(other.shape[-2:]) // x.shape[-1] ** 2
@@ -118,7 +118,7 @@ def _result_elements(name: str, args: Any, kwargs: Mapping[str, Any]) -> int:
 
 
 class _MemoryGuard(TorchFunctionMode):
-    """Adds up the tensors that are asked for, and stops before the one that could not be validated."""
+    """Sums the requested allocations, and raises before one that would make validation run out of memory."""
 
     def __init__(self, file: str) -> None:
         super().__init__()
@@ -131,7 +131,7 @@ class _MemoryGuard(TorchFunctionMode):
             self.elements += math.prod(size) if all(isinstance(part, int) for part in size) else 0
             self._admit(self.elements)
         elif len(args) > 1 and all(torch.is_tensor(arg) and arg.dim() for arg in args[:2]):
-            with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):  # torch says better what does not fit
+            with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):  # torch will report bad shapes better
                 self._admit(_result_elements(getattr(func, "__name__", ""), args, kwargs))
         return func(*args, **kwargs)
 

@@ -14,8 +14,8 @@ from kexp.user.problem.variations import is_continuous
 
 NARROW = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
-NUDGE = 2.0**-12  # far above float32's rounding, and small enough for a model to answer in proportion
-NUDGED_VALUES = 6  # how many changes of the output the scale of each row rests on, at least
+NUDGE = 2.0**-12  # far above float32's rounding, and small enough for a model to respond linearly
+NUDGED_VALUES = 6  # the minimum number of output differences behind each row's scale
 
 
 class Float64Mode(TorchFunctionMode):
@@ -46,7 +46,7 @@ def in_float64(model: Callable[..., Any], *arguments: Any) -> tuple[np.ndarray, 
 
 
 def sensitivity(model: Callable[..., Any], arguments: Arguments, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """By row, how far the outputs move per relative change of the arguments: the size of whatever cancels in them."""
+    """Per row, the outputs' change per relative change of the arguments: the size of the terms that cancel in them."""
     generator = torch.Generator().manual_seed(0)
     peaks = [np.zeros(row_peak(output).shape) for output in outputs]
     narrowest = min(np.atleast_1d(output).shape[-1] for output in outputs)

@@ -1,7 +1,7 @@
-"""What a problem's steps leave open: rounding may put a value on either side of a threshold, or of its rival in a rank.
+"""Extra tolerance at discontinuities ("steps"): rounding may move a value across a threshold, or change a ranking.
 
-The float64 model runs twice more, with each step's argument leaning up and then down by what rounding can do to it.
-An output that moves between those runs may lie anywhere in between.
+The float64 model runs twice more, with each step's input shifted up and then down by its possible rounding error. An
+output that changes in those runs gets that change as extra tolerance.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,11 +17,11 @@ from kexp.user.problem.reference import in_float64
 THRESHOLDS = ("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "sgn", "threshold", "hardshrink")
 RANKINGS = ("argmax.default", "argmin.default", "max.dim", "min.dim", "topk.default", "sort.default", "sort.stable")
 FLOAT32_ERRORS = 4  # as for an output
-TIE = 1e-14  # parts equal values, and no others
+TIE = 1e-14  # separates equal values, and reorders no others
 
 
 class Steps(TorchDispatchMode):
-    """Keeps the argument of each step that a model takes."""
+    """Records the input of each discontinuous op that a model runs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class _Leaning(Steps):
         return others if torch.is_tensor(result) else (result[0], others[1])
 
     def _doubt(self, x: torch.Tensor) -> torch.Tensor:
-        """One rounding to the dtype, and what float32 loses on the way. None for values that nothing has rounded."""
+        """Bound x's error: one rounding to the dtype, plus float32's error so far. Zero if x is exact in the dtype."""
         narrow = next(self.in_float32, x)
         if narrow.shape != x.shape or x.to(self.dtype).to(x.dtype).equal(x):
             return torch.zeros_like(x)
@@ -72,7 +72,7 @@ class _Leaning(Steps):
 
 
 def _by_rank(x: torch.Tensor, chosen: torch.Tensor, dim: int | None) -> torch.Tensor:
-    """1 and -1 in turn at the chosen places, so that neighbours in rank move towards each other in one of the runs."""
+    """Alternate 1 and -1 at the chosen indices, so that neighbours in rank move together in one of the two runs."""
     rows = (x.flatten() if dim is None else x.movedim(dim, -1)).contiguous()
     places = (chosen.movedim(dim, -1) if dim is not None and chosen.dim() == x.dim() else chosen).contiguous()
     places = places.view(*rows.shape[:-1], -1)
@@ -84,7 +84,7 @@ def _by_rank(x: torch.Tensor, chosen: torch.Tensor, dim: int | None) -> torch.Te
 def leeway(
     model: Callable[..., Any], arguments: Arguments, outputs: Sequence[np.ndarray], dtype: torch.dtype
 ) -> list[np.ndarray]:
-    """By element, how far the float64 `outputs` move. An index that moves could be that of any of several rivals."""
+    """Per element, how far the float64 `outputs` move. Infinite for an index that moves: several could be right."""
     given = (torch.from_numpy(value) if isinstance(value, np.ndarray) else value for value in arguments)
     narrow = [x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in given]
     with torch.no_grad(), Steps() as steps:

@@ -11,34 +11,34 @@ from kexp.ops.inputs import Draw
 Variation = Callable[[torch.Tensor], torch.Tensor]
 
 MAX_LEVELS = 3  # a tensor with no more distinct values is a mask or a set of labels
-SAMPLE = 4096  # elements that are counted for it
+SAMPLE = 4096  # elements sampled for a first count of distinct values
 MAX_SPIKE = 1e6  # its fourth power fits float32
 OUTLIER = 3e19  # its square does not
-SMALL_VARIANCE = 1e-4  # beside which a norm's eps matters
+SMALL_VARIANCE = 1e-4  # small enough for a norm's eps to matter
 
 
 def _signed(x: torch.Tensor) -> torch.Tensor:
-    """Centred and of unit spread. Being a function of each value that keeps zeros, it keeps a matrix's structure."""
+    """Standardise the nonzero values. It is elementwise and keeps zeros, so a matrix keeps its structure."""
     free = x.isfinite() & (x != 0)
     values = x[free]
     return torch.where(free, (x - values.mean()) / values.std(), x) if len(values) > 1 else -x
 
 
 def _row_scales(x: torch.Tensor) -> torch.Tensor:
-    """Each sample has a size of its own, from 0.03 to 30."""
+    """Give each sample its own scale, from 0.03 to 30."""
     if x.dim() < 2 or _is_symmetric(x):
         return 3 * x
     return x * torch.logspace(-1.5, 1.5, len(x)).view(-1, *[1] * (x.dim() - 1))
 
 
 def _very_negative(x: torch.Tensor) -> torch.Tensor:
-    """So far under zero, and every second sample so far under its neighbours, that their exponentials vanish."""
+    """Shift values far below zero, and every second sample twice as far, so that their exponentials underflow."""
     depth = 1 if x.dim() < 2 or _is_symmetric(x) else 1 + torch.arange(len(x)).view(-1, *[1] * (x.dim() - 1)) % 2
     return _signed(x) - 200 * depth * (x != 0)
 
 
 def _spiked(x: torch.Tensor, sign: int, power: float, signed: bool) -> torch.Tensor:
-    """The first and last elements outweigh the rest, so that a sum or a maximum over any axes shows if one is lost."""
+    """Make the first and last elements dominate, so that a sum or a maximum over any axes shows if one is dropped."""
     values = (_signed(x) if signed else x).flatten().clone()
     ends = values[[0, -1]]
     spikes = sign * min(x.numel() ** power, MAX_SPIKE) * (1 + ends.abs())
@@ -47,7 +47,7 @@ def _spiked(x: torch.Tensor, sign: int, power: float, signed: bool) -> torch.Ten
 
 
 def _outlier(x: torch.Tensor) -> torch.Tensor:
-    """One element only: sums of many such values would cancel, and a saturating step would then magnify a rounding."""
+    """Set one element only: sums of many such values would cancel, and a saturating op would amplify the rounding."""
     values = x.flatten().clone()
     values[0] = OUTLIER if values[0].isfinite() and values[0] != 0 else values[0]
     return values.view(x.shape)
@@ -78,12 +78,12 @@ def _is_symmetric(x: torch.Tensor) -> bool:
 
 
 def is_continuous(value: Any) -> bool:
-    """Labels, indices, masks and scalars are not, and only the problem itself draws them."""
+    """Whether a value may be varied. Labels, indices, masks and scalars may not: only the problem samples those."""
     if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim()):
         return False
     sample = value.flatten()[:: value.numel() // SAMPLE | 1]
     few_levels = len(sample) > 2 * MAX_LEVELS and len(sample.unique()) <= MAX_LEVELS
-    # A sample can miss all of a sparse matrix's entries, so the whole has the last word.
+    # A sample can miss all of a sparse matrix's entries, so confirm on the whole tensor.
     return not (few_levels and len(value.unique()) <= MAX_LEVELS) and not value.equal(value.round())
 
 
@@ -95,7 +95,7 @@ def _distribution_axis(x: torch.Tensor) -> int | None:
 
 def _options(x: torch.Tensor, draw: Draw) -> Sequence[Variation]:
     if (axis := _distribution_axis(x)) is not None:
-        sharpness = 1 + 4 * draw.uniform(())  # each input's own, or two of them could be swapped unseen
+        sharpness = 1 + 4 * draw.uniform(())  # differs per input, or swapping two of them would go unnoticed
         return (lambda p: torch.softmax(sharpness * p.log(), axis),)
     return VARIATIONS[draw.values]
 
@@ -116,7 +116,7 @@ def varied_inputs(own: Sequence[Any], draw: Draw, accepts: Callable[[Sequence[An
 def varied_weights(
     own: Sequence[torch.Tensor], draw: Draw, accepts: Callable[[Sequence[Any]], bool], names: Sequence[str]
 ) -> list[torch.Tensor]:
-    """Other weights of the same size, with signs of their own if the model accepts that. Variances stay positive."""
+    """Sample weights of similar magnitude, with random signs if the model accepts that. Variances stay positive."""
     for signed, variance in ((True, 1 if draw.values == "normal" else SMALL_VARIANCE), (True, 1), (False, 1)):
         weights = [_weight(weight, draw, signed and "var" not in name) for weight, name in zip(own, names, strict=True)]
         weights = [x * variance if name.endswith("running_var") else x for x, name in zip(weights, names, strict=True)]
