@@ -14,7 +14,7 @@ from kexp.runtime import bundle, native
 
 
 def write_kernel(root: Path, candidate: Candidate) -> str:
-    """Its sources, and their binaries for this CPU. Returns the entry, relative to `root`."""
+    """Write a candidate's sources, and their binaries for this CPU. Return the entry, relative to `root`."""
     folder = f"kernels/{candidate.sha256[:16]}"
     for name, text in candidate.sources.items():
         (root / folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ def write_kernel(root: Path, candidate: Candidate) -> str:
 
 
 def write_manifest(root: Path, fields: Mapping[str, Any], evidence: Mapping[str, Any]) -> None:
-    """The manifest comes last, so a bundle that has one is whole."""
+    """Write the evidence and then the manifest, so that a bundle with a manifest is complete."""
     (root / "evidence.json").write_text(json.dumps(evidence, indent=2, default=dataclasses.asdict) + "\n")
     files = {path.relative_to(root).as_posix(): bundle.file_hash(path) for path in root.rglob("*") if path.is_file()}
     manifest = {"format": bundle.FORMAT, **fields, "files": dict(sorted(files.items()))}

@@ -9,7 +9,7 @@ from kexp.bench.worker import JobFailed
 from kexp.kernels import aten
 from kexp.records import Candidate, Note, Proposed, Record, Workload, shape_text
 
-SLACK_BYTES = 4096  # a scalar or a padded tail is no rise
+SLACK_BYTES = 4096  # so that a scalar or a padded tail does not count as a rise
 
 
 def blind_spots(bench: Bench, workload: Workload, seed: int) -> Iterator[Note]:
@@ -18,7 +18,7 @@ def blind_spots(bench: Bench, workload: Workload, seed: int) -> Iterator[Note]:
 
 
 def memory_rise(candidate_bytes: int, eager_bytes: int) -> float:
-    """Over eager's peak, as a share of it."""
+    """Return the rise over eager's peak memory, as a fraction of it."""
     return candidate_bytes / max(eager_bytes, 1) - 1 if candidate_bytes > eager_bytes + SLACK_BYTES else 0.0
 
 
@@ -44,7 +44,7 @@ def _peaks(bench: Bench, workload: Workload, candidate: Candidate) -> Generator[
 def within_memory(
     bench: Bench, workload: Workload, candidates: Sequence[Candidate], max_rise: float
 ) -> Generator[Note, None, list[Candidate]]:
-    """Those that may be promoted. The others are left out before the screen, so that a leaner one can win."""
+    """Return the candidates within the memory limit. This precedes the screen, so that a leaner one can win."""
     kept = []
     for candidate in candidates:
         if peaks := (yield from _peaks(bench, workload, candidate)):

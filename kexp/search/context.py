@@ -1,4 +1,4 @@
-"""The figures that put a result in context: ceilings, and other clocks. They decide nothing, so a fault is a note."""
+"""Context for a result: ceilings, and other clocks. They decide nothing, so a failure only yields a note."""
 
 import dataclasses
 from collections.abc import Generator, Mapping, Sequence
@@ -34,7 +34,7 @@ def current_roof(bench: Bench, workload: Workload, ceilings: Ceilings) -> Roof:
 
 
 def eager_time_ns(bench: Bench, workload: Workload, eager: Candidate) -> float | None:
-    """One quick replicate. If eager fails, the search meets that again and reports it."""
+    """Time eager in one replicate. Return None if it fails; the search will hit the failure again and report it."""
     try:
         return statistics.time_ns([bench.warm_replicate(workload, {"eager": eager}, 0)], "eager")
     except JobFailed:
@@ -48,7 +48,7 @@ def under_the_roof(
         return result
     roof = current_roof(bench, workload, ceilings)
     if roofline.beats_the_roof(roof, roof.floor_ns / min(result.time_ns.values())):
-        # The machine may have been slower for that moment, as a virtual one often is. The highest roof stands.
+        # The machine may have been briefly slower, as a VM often is. Measure again, and keep the highest roof.
         cached, ceilings = ceilings, (yield from measure_ceilings(bench, refresh=True)) or ceilings
         others = (roofline.roof_of(workload, each, bench.device.cache) for each in (cached, ceilings))
         roof = min(roof, *others, key=lambda each: each.floor_ns)
@@ -65,7 +65,7 @@ def under_the_roof(
 def other_clocks(
     bench: Bench, workload: Workload, arms: Mapping[str, Candidate], replicates: Sequence[Replicate]
 ) -> Generator[Record, None, dict[str, dict[str, float]]]:
-    """Times by clock and arm: those that the replicates hold, and on a GPU those that users will compare with."""
+    """Return times by clock and arm: from the replicates, and on a GPU also by the methods that users run."""
     timings = [replicate.timings for replicate in replicates]
     clocks = {
         clock: {arm: median(median(each[arm].other_clocks_ns[clock]) for each in timings) for arm in arms}

@@ -4,7 +4,7 @@ from kexp import ops
 from kexp.records import Hypothesis, Roof, Workload
 
 KINDS = ("compute", "memory", "dispatch", "fusion")
-# The share of each ceiling that a good kernel reaches. One called from Python pays for guards and for its output too.
+# The fraction of each ceiling that a good kernel reaches. A call from Python also pays for guards and allocation.
 WITHIN_REACH = {"compute": 0.85, "memory": 0.7, "dispatch": 0.35}
 
 

@@ -74,7 +74,7 @@ class ShapeSearch:
     def __init__(self, plan: SearchPlan, bench: Bench, study: Study, workload: Workload) -> None:
         self.plan, self.bench, self.study, self.workload = plan, bench, study, workload
         self.shape = workload.shape
-        # A study's every attempt gets seeds of its own.
+        # Each attempt in a study gets its own seeds.
         history = (study.spent, sorted(incumbent.sha256 for incumbent in study.incumbents.values()))
         self.stages = Stages(bench, plan.gate, workload, random.Random(f"{plan.seed} {self.shape} {history}"))
 

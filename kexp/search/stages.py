@@ -18,10 +18,10 @@ T = TypeVar("T")
 Arms = Mapping[str, Candidate]
 Stream = Generator[Measured, None, T]
 
-SCREEN_REPLICATES = 3  # per halving, so that one odd placement cannot drop the best
+SCREEN_REPLICATES = 3  # per halving, so that one unlucky memory placement cannot eliminate the best
 REPORT_REPLICATES = 11  # about twice the six independent ones that bound a median
-REPORT_SPAN_S = 5.0  # a shared host's neighbours come and go within seconds, and an interval must see that
-MAX_MEASUREMENTS = 3  # how many times the wanted number of replicates is tried on a disturbed machine
+REPORT_SPAN_S = 5.0  # load on a shared host changes within seconds, and the interval must include that
+MAX_MEASUREMENTS = 3  # on a disturbed machine, try up to this multiple of the wanted number of replicates
 
 
 class ArmFailed(Exception):
@@ -81,7 +81,7 @@ class Stages:
         return blame(self.workload.shape, arms)
 
     def measure(self, stage: Stage, arms: Arms, count: int, span_s: float = 0) -> Stream[list[Replicate]]:
-        """The `count` first undisturbed replicates of the warm worker, made up with disturbed ones if it must be."""
+        """Return `count` undisturbed replicates from the warm worker, topped up with disturbed ones if necessary."""
         steady: list[Replicate] = []
         disturbed: list[Replicate] = []
         with self.blame(arms):

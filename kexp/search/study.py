@@ -1,4 +1,4 @@
-"""What decisions leave for later ones: the error budget spent so far, and the best kernel of each shape."""
+"""The state that decisions share: the alpha budget spent so far, and the best kernel for each shape."""
 
 import dataclasses
 import json
@@ -29,7 +29,7 @@ class Study:
     path: Path | None = None  # None for a study that lasts one run
 
     def begin(self, gate: Gate) -> int:
-        """The number of this attempt. It is paid for before any sample, so an interrupt is no free retry."""
+        """Return this attempt's number. It is charged before any sample, so that an interrupt is not a free retry."""
         gate.admit(self.spent + 1)
         self.spent += 1
         self.save()
@@ -41,7 +41,7 @@ class Study:
         self.save()
 
     def insist(self, subject: Mapping[str, object]) -> None:
-        """Refuses a run whose times or error bound would not compare with those before it."""
+        """Reject a run whose times or false-promotion bound would not be comparable with those of earlier runs."""
         for key, value in subject.items():
             if self.subject.setdefault(key, str(value)) != str(value) and self.path:
                 raise KexpError(

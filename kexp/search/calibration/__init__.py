@@ -1,1 +1,1 @@
-"""Decisions whose right answer is known, through the very worker, timer and gate that a search uses."""
+"""Calibration: decisions whose right answer is known, run through the same worker, timer and gate as a search."""

@@ -8,8 +8,8 @@ from kexp.records import Candidate, DeviceSpec, Workload
 
 GENERATED = {"cpu": "cpp", "cuda": "triton"}
 
-# Work whose cost grows with `units`: additions, clock cycles and elements. A GPU and its host run side by side, and
-# the slower hides the other's work, so both get about the same time of it.
+# Work whose cost grows with `units`: additions, clock cycles and elements. A GPU and its host run concurrently, and the
+# slower hides the other's work, so each gets about the same duration of it.
 WORK = {
     "cpu": "builtins.sum(itertools.repeat(1, {units}))",
     "cuda": "builtins.sum(itertools.repeat(1, {units})); torch.cuda._sleep(6 * {units})",
@@ -39,14 +39,14 @@ def subject_of(workload: Workload, device: DeviceSpec) -> Candidate:
 
 
 def twin(subject: Candidate, name: str) -> Candidate:
-    """The same code. Its closing comment gives it a folder and a build of its own."""
+    """Return a copy of the same code. A trailing comment gives it its own hash, folder and build."""
     marks = dict.fromkeys(subject.native_sources, "//") | {subject.entry.rpartition(":")[0]: "#"}
     sources = subject.sources | {file: f"{subject.sources[file]}\n{mark} {name}\n" for file, mark in marks.items()}
     return dataclasses.replace(subject, name=name, sources=sources)
 
 
 def planted(subject: Candidate, device: DeviceSpec, units: int) -> Candidate:
-    """The kernel after some extra work. With 0 units it pays for the wrapping alone, which so cancels."""
+    """Return the kernel preceded by extra work. With 0 units it pays only for the wrapper, which thus cancels."""
     file, _, function = subject.entry.rpartition(":")
     text = subject.sources[file] + PLANTED.format(work=WORK[device.kind].format(units=units), function=function)
     return dataclasses.replace(

@@ -13,11 +13,11 @@ from kexp.search.calibration import arms
 from kexp.search.stages import Arms, Stages
 
 FIRST_UNITS = 64
-PROBE_GAIN = 0.2  # work is sized at a gain that stands well clear of the noise, then scaled down
+PROBE_GAIN = 0.2  # work is sized at a gain well above the noise, then scaled down
 SIZING_STEPS = 8
 SIZING_REPLICATES = 6
-APART_REPLICATES = 40  # behind each gain's figure
-STEP = 1.05  # between the amounts of work that are planted, so that few sources are stored
+APART_REPLICATES = 40  # separate replicates that measure the gain actually obtained
+STEP = 1.05  # the ratio between planted amounts of work, so that few sources are stored
 MOST_GROWTH = 16  # per step, since work that is lost in the noise says little about its cost
 
 
@@ -78,7 +78,7 @@ class Planter:
         return (yield from self.stages.measure("report", pair, replicates))
 
     def find_scale(self) -> Iterator[Record]:
-        """Raises the probe's work until its gain stands clear of the noise."""
+        """Increase the probe's work until its gain is well above the noise."""
         for _ in range(SIZING_STEPS):
             self._probes += yield from self.measure(self._probe_units, SIZING_REPLICATES)
             if (gain := self._probe_gain()) > PROBE_GAIN / 2:
@@ -86,7 +86,7 @@ class Planter:
             self._probe_units = round(self._probe_units * PROBE_GAIN / max(gain, PROBE_GAIN / MOST_GROWTH))
 
     def units_for(self, gain: float) -> Generator[Record, None, int]:
-        """Sized afresh each time, since the pace of a shared machine changes, and not alike for kernel and work."""
+        """Size the work again each time: a shared machine's speed varies, and differently for kernel and work."""
         self._probes += yield from self.measure(self._probe_units, 2)
         units = self._probe_units * gain / max(self._probe_gain(), PROBE_GAIN / 8)
         return round(STEP ** round(math.log(max(units, 1), STEP)))

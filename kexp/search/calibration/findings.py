@@ -28,7 +28,7 @@ class Findings:
     failures: list[str]
     null: Rate
     planted: list[Rate]
-    smallest_gain: float | None  # from which on every planted gain was found at the required rate
+    smallest_gain: float | None  # the smallest planted gain at and above which all were detected at the required rate
     noise_within: float  # of one round's log ratio, around its replicate's
     noise_between: float  # of one replicate's log ratio
 
