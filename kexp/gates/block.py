@@ -15,7 +15,7 @@ class BlockGate(Gate):
     caveat = "gate=block bounds no error and often promotes noise; use gate=sequential for a verdict to rely on."
 
     def admit(self, attempt: int) -> None:
-        """It keeps no budget."""
+        """This gate has no alpha budget."""
 
     def decide(self, replicates: Sequence[Replicate], attempt: int) -> Verdict:
         gain = time_ns(replicates[:1], "incumbent") / time_ns(replicates[:1], "candidate") - 1

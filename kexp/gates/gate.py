@@ -11,9 +11,9 @@ from kexp.errors import KexpError
 from kexp.gates.statistics import INTERVAL_VALUES, log_speedup, median_interval, time_ns
 from kexp.records import Replicate, Verdict
 
-PATIENCE = 12  # disturbed replicates that are redrawn whatever else happens: enough to sit out a short burst
+PATIENCE = 12  # disturbed replicates that are always measured again: enough to outlast a short burst
 DRIFT_REPLICATES = 9  # with fewer, a third of them is too few for a median
-REMEMBERING = 1.2  # more than single calls differ by in most replicates, on a noisy machine too
+REMEMBERING = 1.2  # a slowdown on new values that suggests caching; above single calls' usual noise on a busy machine
 
 CONTENDED = (
     "a core was contended, and kernels then time the scheduler; stop the other work, or lower `threads` to the "
@@ -29,7 +29,7 @@ class Gate(ABC):
 
     name: ClassVar[str]
     interleaved: ClassVar[bool] = True  # whether the arms take turns within a replicate
-    refunds: ClassVar[bool] = False  # whether a promotion gives its attempt back to the study
+    refunds: ClassVar[bool] = False  # whether a promotion refunds its attempt to the study's alpha budget
     caveat: ClassVar[str | None] = None  # what every run that uses the gate must say
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Gate(ABC):
 
     @abstractmethod
     def admit(self, attempt: int) -> None:
-        """Raises if no samples whatever could promote on this attempt."""
+        """Raise if no possible samples could lead to a promotion on this attempt."""
 
     @abstractmethod
     def decide(self, replicates: Sequence[Replicate], attempt: int) -> Verdict | None:
@@ -50,7 +50,7 @@ class Gate(ABC):
     def judge(self, replicates: Sequence[Replicate], attempt: int) -> Verdict | None:
         """The verdict on all replicates so far, or None to ask for another.
 
-        A disturbed replicate is set aside for what the device reported, never for its times, which keeps the rest fair.
+        A replicate is excluded only for a disturbance that the device reported, never for its times, to avoid bias.
         """
         steady = [replicate for replicate in replicates if not self.disturbance(replicate)]
         causes = [cause for cause in map(self.disturbance, replicates) if cause]
@@ -70,9 +70,9 @@ class Gate(ABC):
         return CONTENDED if replicate.waiting_share > self.max_waiting_share else None
 
     def drift(self, replicates: Sequence[Replicate]) -> str | None:
-        """A trend in the incumbent's time, through all three thirds of the decision, under which the answer changes.
+        """Report a trend in the incumbent's time across all thirds of the replicates, if the thirds' verdicts differ.
 
-        Pairing cancels the pace itself, which on a shared host steps up and down all day.
+        Pairing already cancels the machine's speed itself, which on a shared host steps up and down all day.
         """
         if len(replicates) < DRIFT_REPLICATES:
             return None
@@ -90,7 +90,7 @@ class Gate(ABC):
 
 
 def remembers(replicates: Sequence[Replicate]) -> str | None:
-    """Whether the candidate, unlike the incumbent, is clearly slower on values that it has not seen."""
+    """Return a reason to reject a candidate that, unlike the incumbent, is clearly slower on unseen values."""
     pairs = [[each.timings[arm].new_values_slowdown for arm in ("candidate", "incumbent")] for each in replicates]
     slowdowns = [ours / theirs for ours, theirs in pairs if ours and theirs]
     if len(slowdowns) < INTERVAL_VALUES or (slowdown := median_interval(slowdowns)).low < REMEMBERING:

@@ -1,4 +1,4 @@
-"""The default gate: bets on the sign of each replicate, with an error bound over a study of any length."""
+"""The default gate: a betting test on the sign of each replicate. It bounds false promotions over any study."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ MOST_REPLICATES = 1000  # beyond this the evidence can overflow a float
 
 
 def evidence(wins: int, losses: int) -> float:
-    """The wealth from 1 that was split over the stakes. It is a supermartingale while wins are no likelier than not."""
+    """The e-value: wealth from 1, split over the stakes. A supermartingale if wins are no likelier than losses."""
     return fmean((1 + stake) ** wins * (1 - stake) ** losses for stake in STAKES)
 
 

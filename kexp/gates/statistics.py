@@ -8,11 +8,11 @@ from scipy.special import betaincinv
 
 from kexp.records import Interval, Replicate
 
-INTERVAL_VALUES = 6  # the fewest whose extremes hold the median 95% of the time
+INTERVAL_VALUES = 6  # the fewest values whose range contains the true median at least 95% of the time
 
 
 def log_ratios(replicate: Replicate, over: str = "incumbent", arm: str = "candidate") -> list[float]:
-    """Of times taken in the same round. Above zero, `arm` is the faster."""
+    """Return the log time ratio of each round. It is positive where `arm` is faster."""
     pairs = zip(replicate.timings[over].samples_ns, replicate.timings[arm].samples_ns, strict=True)
     return [math.log(theirs / ours) for theirs, ours in pairs]
 
@@ -31,7 +31,7 @@ def sign_test(wins: int, pairs: int) -> float:
 
 
 def median_interval(values: Sequence[float]) -> Interval:
-    """The narrowest pair of order statistics that holds the true median at least 95% of the time."""
+    """The narrowest pair of order statistics that contains the true median at least 95% of the time."""
     ordered, count = sorted(values), len(values)
     trims = [trim for trim in range(count // 2) if 2 * sign_test(count - trim, count) <= 0.05]
     if not trims:
@@ -44,16 +44,16 @@ def speedup(replicates: Sequence[Replicate], over: str, arm: str = "candidate") 
 
 
 def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str) -> Interval:
-    """For replicates that are close in time, and so alike: their extremes, which need only six to be independent.
+    """For replicates close in time, and so correlated: use their range, which needs only six to be independent.
 
-    On a shared host, `speedup`'s interval from 11 such replicates held the long-run median 71% of the time.
+    On a shared host, `speedup`'s interval from 11 such replicates contained the long-run median 71% of the time.
     """
     ratios = [math.exp(log_speedup(replicate, over)) for replicate in replicates]
     return Interval(median(ratios), min(ratios), max(ratios))
 
 
 def pooled(intervals: Sequence[Interval]) -> Interval:
-    """The geometric mean. Its bounds take every part's error to fall on the same side, so they are wide."""
+    """Return the geometric mean. Its bounds assume that all errors have the same sign, so they are wide."""
     return Interval(*(geometric_mean(getattr(part, end) for part in intervals) for end in ("estimate", "low", "high")))
 
 
