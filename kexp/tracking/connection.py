@@ -1,4 +1,4 @@
-"""Opens MLflow: late, quietly, and safely beside other processes."""
+"""Connects to MLflow: lazily, quietly, and safely alongside other processes."""
 
 import json
 import os
@@ -33,7 +33,7 @@ QUIET = {
 }
 _DEFAULTS = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # MLflow's own retries take four minutes; the next command is ours
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # MLflow's own retries take four minutes; our next command retries
 }
 _FIRST_CONTACT_S = 5
 _TRANSFER_S = 30
@@ -52,7 +52,7 @@ _VIEW_STATE = json.dumps({"selectedColumns": _COLUMNS, "searchFilter": "tags.com
 
 
 class Unreachable(Exception):
-    """MLflow cannot be had at the moment. The work can go on without it."""
+    """MLflow is unavailable at the moment. The run can continue without it."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _open_database(store: Store, database: Path) -> Connection:
 
 
 def _create(database: Path) -> None:
-    """Builds the schema aside: a kill in the middle of MLflow's migrations leaves a file that never opens again."""
+    """Build the schema in a temporary file: a kill during MLflow's migrations leaves a file that never opens again."""
     from mlflow import MlflowClient
 
     for abandoned in database.parent.glob(".new-*.db*"):

@@ -1,4 +1,4 @@
-"""The run folder, which is the record of truth. docs/tracking.md lists its files."""
+"""The run folder, which is the source of truth. docs/tracking.md lists its files."""
 
 import json
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Manifest:
     config: dict[str, Any]
     params: dict[str, str]
     tags: dict[str, str] = field(default_factory=dict)
-    status: Literal["RUNNING", "FINISHED", "FAILED", "KILLED"] = "RUNNING"  # MLflow's words
+    status: Literal["RUNNING", "FINISHED", "FAILED", "KILLED"] = "RUNNING"  # MLflow's status names
     ended_ms: int | None = None
     mlflow_id: str | None = None  # differs from `id` only if MLflow was out of reach at the start
     mirrored: int = 0  # how many records MLflow has

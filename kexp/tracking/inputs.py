@@ -15,7 +15,7 @@ _TAG = "inputs_sha256"
 
 
 def keep_inputs(run: StoredRun, original: Path) -> None:
-    """Of a larger file, only the hash is kept."""
+    """Copy the inputs file into the run and record its hash. A file over the limit gets only the hash."""
     if original.stat().st_size <= MAX_KEPT_BYTES:
         with drafting(_copy(run, original)) as draft:
             shutil.copyfile(original, draft)
@@ -24,7 +24,7 @@ def keep_inputs(run: StoredRun, original: Path) -> None:
 
 
 def with_kept_inputs(run: StoredRun, workload: Workload) -> Workload:
-    """The workload, reading the very tensors that the run read."""
+    """Return the workload with an inputs file whose hash matches the one that the run read."""
     if not workload.op.inputs:
         return workload
     original = Path(workload.op.inputs)

@@ -1,4 +1,4 @@
-"""Checks that a run's stored sources are the ones that its results speak of."""
+"""Checks that a run's stored sources match the hashes that its records cite."""
 
 from collections.abc import Sequence
 from typing import Any

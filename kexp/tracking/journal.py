@@ -24,7 +24,7 @@ def plain(value: Any) -> Any:
 
 
 def append(path: Path, record: Any) -> None:
-    """The line is with the operating system on return, so it outlives any kill. A failed write leaves no part of it."""
+    """Append a record, unbuffered, so that it survives a kill once this returns. A failed write is rolled back."""
     line = json.dumps({"type": type(record).__name__, "record": record}, default=plain) + "\n"
     with path.open("ab", buffering=0) as file:
         end, rest = file.tell(), line.encode()

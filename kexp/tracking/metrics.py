@@ -16,7 +16,7 @@ def key(*parts: object) -> str:
 
 
 def samples(record: Any) -> Iterator[tuple[str | None, str, Sequence[float]]]:
-    """The raw samples anywhere in a record: the hash of the candidate that they screened, if so; a key; the values."""
+    """Yield a record's raw samples as (the candidate's hash if they are from the screen, key, values)."""
     if isinstance(record, Measured):
         for arm, timing in record.replicate.timings.items():
             screened = record.arms.get(arm) if record.stage == "screen" else None
@@ -48,7 +48,7 @@ def _nested_samples(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, Se
 
 
 def figures(result: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[str, float]]:
-    """Every number of a result that has a lasting name, such as `speedup/eager` and `shapes/8x64/speedup/eager/low`."""
+    """Yield each number in a result under a stable key, such as `speedup/eager` or `shapes/8x64/speedup/eager/low`."""
     if isinstance(result, int | float):
         yield key(*path), float(result)
     elif isinstance(result, dict):

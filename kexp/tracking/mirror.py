@@ -13,7 +13,7 @@ from kexp.tracking.connection import Connection, reaching
 from kexp.tracking.folder import StoredRun
 
 _PREVIEWED = {".py", ".txt", ".json", ".md", ".yaml"}  # the UI shows no .cpp, .h or .cu, so those get a .txt copy
-_SAMPLES_PER_KEY = 20_000  # twice a decision's most; a calibration's others are in the artifact records.jsonl
+_SAMPLES_PER_KEY = 20_000  # twice a decision's maximum; the rest of a calibration's are in records.jsonl
 _NAME_LIMIT, _PARAM_LIMIT, _TAG_LIMIT = 200, 6000, 5000  # characters
 
 
@@ -28,7 +28,7 @@ class _Update:
 
 class Mirror:
     def __init__(self, connection: Connection, run: StoredRun, fresh: bool = False) -> None:
-        """Unless the run is `fresh`, looks for what an earlier attempt left, whose answer may have been lost."""
+        """Unless the run is `fresh`, reuse MLflow runs from an earlier attempt, whose reply may have been lost."""
         self.connection, self.run = connection, run
         self._client = connection.client
         self._children: dict[str, str] = {}  # a candidate's hash to its MLflow run
@@ -101,7 +101,7 @@ class Mirror:
     def _log(self, run_id: str, update: _Update) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        # MLflow keeps one of any points that agree in key, value, time and step, so the time must not be the clock's.
+        # MLflow deduplicates points with equal key, value, time and step, so a fixed time makes a retry idempotent.
         time_ms = self.run.manifest.started_ms
         self._client.log_batch(
             run_id,
@@ -139,7 +139,7 @@ def _updates(records: Sequence[Any], start: int, candidates: dict[str, Candidate
     faulted: set[str] = set()
     for index, record in enumerate(records):
         if index == start:
-            updates.clear()  # the earlier records only served to count the steps
+            updates.clear()  # the earlier records were read only to count the steps
         for screened, name, values in metrics.samples(record):
             owner = screened if screened in candidates else None
             if owner:

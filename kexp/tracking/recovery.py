@@ -1,4 +1,4 @@
-"""Settles what earlier commands left: runs that were killed, and runs that MLflow does not have yet."""
+"""Finishes what earlier commands left: runs that were killed, and runs that MLflow does not have yet."""
 
 import logging
 from dataclasses import replace
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def ownership(folder: Path) -> FileLock:
-    """Held by whoever writes to the folder. The operating system frees it when that process ends, however it does."""
+    """Return the lock that a folder's writer holds. The OS releases it when that process ends, however it does."""
     return FileLock(folder / ".lock", timeout=0)
 
 
@@ -32,7 +32,7 @@ def recover(store: Store, connection: Connection | None) -> None:
                 if marker.exists() and _settle(StoredRun.open(folder), connection):
                     marker.unlink()
         except Timeout:
-            pass  # it is still running, or another command is settling it
+            pass  # it is still running, or another command is recovering it
         except (Unreachable, KexpError, OSError) as error:
             log.warning("The earlier run in %s is not in MLflow yet: %s", folder, error)
 

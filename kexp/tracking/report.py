@@ -45,7 +45,7 @@ class Section:
 
 
 def write_reports(run: StoredRun) -> None:
-    """Gives a run that has ended its summary and, last of all, its report."""
+    """Write a finished run's summary, and then its report, whose presence marks both as done."""
     records = run.records()
     run.manifest.tags["mlflow.note.content"] = summary.summary(run, records)
     run.save_manifest()
@@ -121,7 +121,7 @@ def _diff(old: Candidate, new: Candidate) -> list[str]:
 
 
 def _axis_top(highest: float) -> float:
-    """Just above it, where the four steps up from zero are round numbers."""
+    """Return an axis limit just above `highest` that divides into four round steps."""
     power = 10 ** math.floor(math.log10(max(highest, 4) / 4))
     return next(top for step in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5, 10, 15) if (top := 4 * step * power) > highest)
 

@@ -1,4 +1,4 @@
-"""Which source a run came from."""
+"""Records the code revisions that a run was made with."""
 
 import json
 import platform
@@ -11,7 +11,7 @@ import kexp
 
 def revisions() -> dict[str, str]:
     package = Path(kexp.__file__).parent
-    # An installed package may lie inside somebody else's repository, whose revision says nothing of kexp.
+    # An installed package may be inside another project's repository, whose revision says nothing about kexp.
     own, own_dirty = _git(package.parent) if (package.parent / ".git").exists() else (_installed_commit(), "unknown")
     work, work_dirty = _git(Path.cwd())
     return {

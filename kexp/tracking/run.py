@@ -90,7 +90,7 @@ class Run(StoredRun):
         self.sync()
 
     def _end(self, status: Literal["FINISHED", "FAILED", "KILLED"]) -> None:
-        """The first status stands. A second call completes a first that was interrupted."""
+        """End the run. The first status is kept; a second call completes a first that was interrupted."""
         if self.manifest.status == "RUNNING":
             self.manifest.status, self.manifest.ended_ms = status, time.time_ns() // 1_000_000
         self.save_manifest()

@@ -11,7 +11,7 @@ _SQLITE = "sqlite:///"
 
 @dataclass(frozen=True)
 class Store:
-    root: Path = field(default_factory=lambda: Path("mlruns"))  # run folders lie here, wherever MLflow is
+    root: Path = field(default_factory=lambda: Path("mlruns"))  # holds the run folders, wherever MLflow is
     uri: str | None = None  # else MLFLOW_TRACKING_URI, else SQLite in `root`
     experiment: str = "kexp"
     sweep: str | None = None  # the tag that groups the runs that are started in this store
@@ -26,7 +26,7 @@ class Store:
 
     @property
     def pending(self) -> Path:
-        """Names the runs that MLflow does not have in full, so that no command needs to look at all the others."""
+        """The folder of markers for runs not yet fully in MLflow, so that recovery need not scan all runs."""
         return self.root / "pending"
 
     @property

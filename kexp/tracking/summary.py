@@ -59,5 +59,5 @@ def _row(*cells: str) -> str:
 
 
 def _text(text: str) -> str:
-    """Character references show as text, where a backslash would not stop HTML."""
+    """Escape Markdown with character references, since a backslash would not neutralise HTML."""
     return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=\S)", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

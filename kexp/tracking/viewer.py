@@ -21,7 +21,7 @@ _HOST = "127.0.0.1"  # the UI has no login, so it is for this machine alone
 
 @contextmanager
 def viewer(store: Store, port: int) -> Iterator[tuple[str, subprocess.Popen[bytes] | None]]:
-    """Gives the link to the runs table once it answers, and the server's process unless the store has its own UI."""
+    """Yield the runs table's link once the UI is up, and its process, or None if the store has its own UI."""
     try:
         connection = connect(store)
     except Unreachable as error:
@@ -38,7 +38,7 @@ def viewer(store: Store, port: int) -> Iterator[tuple[str, subprocess.Popen[byte
     settings = {
         "MLFLOW_BACKEND_STORE_URI": store.tracking_uri,  # a password stays out of the process list
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # spares a dozen processes and 3 GB
-        "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # it logs an error for each artifact that it has previewed all the same
+        "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # it logs an error even for artifacts that it previews
         "PYTHONWARNINGS": "ignore",
     }
     server = subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL)
