@@ -13,7 +13,7 @@ from kexp.devices.device import Block, Conditions
 from kexp.records import DeviceSpec
 
 GRAIN = 32768  # the elements per thread at which torch starts a parallel region
-STALLED_NS = 1_000_000  # a region of one grain per thread takes microseconds, or else whole time slices
+STALLED_NS = 1_000_000  # a region of one grain per thread takes microseconds, unless it waits for a time slice
 
 
 class Cpu:
@@ -68,7 +68,7 @@ class Cpu:
             conditions.disturbances += ("the CPU was throttled for heat; let it cool, or lower `threads`",)
 
     def _stalled_share(self) -> float:
-        """Where the scheduler keeps no statistics: how many of a few tiny parallel regions stall."""
+        """Return the fraction of a few tiny parallel regions that stall. For systems without scheduler statistics."""
         probe = torch.zeros(GRAIN * self.spec.threads)
         times_ns = [self.time_block(probe.neg_, itertools.repeat(()), 1).call_ns for _ in range(8)]
         return sum(elapsed > STALLED_NS for elapsed in times_ns) / len(times_ns)

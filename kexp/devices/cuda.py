@@ -18,7 +18,7 @@ from kexp.ops import as_tuple
 from kexp.records import DeviceSpec
 
 CLOCKS = ("wall", "events", "graph")
-# What the wall clock may add to the events' reading for starting and ending a block. Any more is work on other streams.
+# The most that starting and ending a block adds to wall time over event time. Any more is work on other streams.
 SYNCHRONISE_NS = 30_000
 
 Calls = Sequence[Sequence[Any]]
@@ -40,7 +40,7 @@ class Cuda:
     def configure(self) -> None:
         torch.set_num_threads(self.spec.threads)
         torch.cuda.set_device(self.torch_device)
-        # These also set their successors, `fp32_precision`. Setting only those makes reading these an error.
+        # These also set the newer `fp32_precision` flags. Setting only those would make reading these an error.
         torch.backends.cuda.matmul.allow_tf32 = self.spec.tf32
         torch.backends.cudnn.allow_tf32 = self.spec.tf32
         # torch ranks its attention back ends for the card when it first chooses one. If that happens inside an arm's
@@ -126,10 +126,10 @@ class Cuda:
         return self._time(graph.replay)[1], output
 
     def _capture(self, kernel: Callable[..., Any], block: Calls) -> tuple[torch.cuda.CUDAGraph, Any]:
-        """`torch.cuda.graph` would empty the allocator's cache, and the next arm would pay to fill it again."""
+        """Avoids `torch.cuda.graph`, which empties the allocator's cache for the next arm to refill."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):
-            kernel(*block[0])  # libraries allocate a workspace when they first meet a stream
+            kernel(*block[0])  # warm-up: libraries allocate a workspace on first use of a stream
             self.synchronize()
             graph.capture_begin(self._first_graph.pool() if self._first_graph else None)
             try:
@@ -142,8 +142,8 @@ class Cuda:
                     "a CUDA graph cannot hold this kernel, which may wait for the GPU or launch on the default stream; "
                     f"device.clock=wall can time it ({str(error).splitlines()[0]})"
                 ) from error
-        # It keeps the pool of memory that all graphs share. Dropping a graph now would free cuBLAS's workspace for this
-        # stream, which the new one uses.
+        # The first graph keeps the shared memory pool alive. Dropping a graph now would free cuBLAS's workspace for
+        # this stream, which the new graph uses.
         self._first_graph = self._first_graph or graph
         return graph, output
 

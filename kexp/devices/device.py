@@ -28,13 +28,13 @@ class Conditions:
 
 
 class Device(Protocol):
-    """Making one starts nothing: no CUDA context and no thread pool. The worker calls `configure` first."""
+    """Constructing one creates no CUDA context and no thread pool. The worker calls `configure` first."""
 
     spec: DeviceSpec
     torch_device: torch.device
 
     def configure(self) -> None:
-        """Gives this process the threads, precision flags and allocator regime that every arm shares."""
+        """Set this process's thread count, precision flags and allocator policy, which every arm shares."""
 
     def environment(self) -> dict[str, str]:
         """The fields that describe this device in a run's record."""

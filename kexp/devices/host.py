@@ -96,7 +96,7 @@ def has_glibc() -> bool:
 
 
 def retain_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and page faults then take most of a kernel's time."""
+    """Stop glibc from returning large blocks to the OS; otherwise page faults take most of a kernel's time."""
     if has_glibc():
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)

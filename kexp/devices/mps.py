@@ -12,7 +12,7 @@ import torch
 from kexp.devices.device import Block, Conditions
 from kexp.records import DeviceSpec
 
-# macOS does not report the system-level cache. Assuming a large one errs towards a cold cache being cold.
+# macOS does not report the system-level cache's size. Overestimating it keeps a cold cache cold.
 CACHE_BYTES = 96 << 20
 
 
@@ -50,7 +50,7 @@ class Mps:
         return nullcontext(Conditions())
 
     def peak_bytes(self, call: Callable[[], Any]) -> int:
-        """The result alone: the MPS allocator keeps no peak, so temporaries go unseen."""
+        """Counts only the result: the MPS allocator tracks no peak, so temporaries are missed."""
         self.synchronize()
         before = torch.mps.current_allocated_memory()
         result = call()

@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-# The bits of NVML's clock event reasons. The power cap is left out of FAULTS: a card at full load lives under it.
+# The bits of NVML's clock event reasons. The power cap is left out of FAULTS: it is normal at full load.
 THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "overheating", 0x80: "power brake"}
 FAULTS = 0x8 | 0x20 | 0x40 | 0x80
 # The fields that change from moment to moment, and so do not tell one environment from another.
