@@ -1,4 +1,4 @@
-"""The cases that every row op faces. Small ones come first, so that most faults show at once."""
+"""The validation cases that every row op shares. Small ones come first, so that most bugs show at once."""
 
 from kexp.ops.inputs import LAYOUTS
 from kexp.ops.op import Op
@@ -7,7 +7,7 @@ from kexp.records import Case, Shape, shape_text
 # Below, at and just above vector widths and block sizes, with row counts that no unrolling divides.
 ODD_SHAPES = ((1, 1), (3, 2), (2, 3), (5, 7), (7, 16), (3, 17), (9, 33), (67, 65), (5, 257), (3, 1025), (2, 8195))
 ROW_VALUES = ("negative", "very_negative", "small", "tiny", "large", "huge", "denormal", "zeros", "nan", "inf")
-OVERSIZE = "over_2_31_elements"  # the validator repeats this case's rows until they are that many
+OVERSIZE = "over_2_31_elements"  # the validator repeats this case's rows to exceed 2^31 elements
 
 
 def timed_cases(shape: Shape) -> list[Case]:
@@ -27,7 +27,7 @@ def slow_cases(op: Op, shape: Shape) -> list[Case]:
 
 
 def row_cases(shape: Shape, *more_values: str) -> list[Case]:
-    """Most cases keep the timed width, so that a kernel written for that width alone still meets them."""
+    """Most cases keep the timed width, so that they still test a kernel written for that width alone."""
     width = shape[-1]
     return [
         Case("few_rows", (3, width)),
@@ -41,7 +41,7 @@ def row_cases(shape: Shape, *more_values: str) -> list[Case]:
         Case("four_axes", (2, 3, 2, width)),
         Case("empty_batch", (3, 0, width)),
         *timed_cases(shape),
-        # For a kernel that serves the timed shape alone, or takes another path when it has many rows.
+        # For a kernel that handles the timed shape alone, or takes another path when it has many rows.
         Case("timed_extremes", shape, "+".join((*more_values, *ROW_VALUES))),
     ]
 

@@ -9,7 +9,7 @@ from kexp.records import Case, Shape
 
 
 class Draw:
-    """The source of one case's tensors. They come contiguous and on the CPU; `place` gives them their layout."""
+    """Samples one case's tensors, contiguous and on the CPU; `place` gives them their layout."""
 
     def __init__(self, case: Case, dtype: torch.dtype) -> None:
         self.values = case.values
@@ -41,13 +41,13 @@ def _heavy_tailed(draw: Draw, shape: Shape) -> torch.Tensor:
 
 
 def _row_scales(draw: Draw, shape: Shape) -> torch.Tensor:
-    """Each row has a mean and a size of its own, from 0.001 to 30."""
+    """Give each row its own mean, and its own scale from 0.001 to 30."""
     rows = (*shape[:-1], 1)
     return draw.normal(shape).add_(draw.normal(rows)).mul_(10 ** (4.5 * draw.uniform(rows) - 3))
 
 
 def _far_from_zero(draw: Draw, shape: Shape) -> torch.Tensor:
-    """A spread of a few steps around a mean that dwarfs it, which a one-pass variance loses."""
+    """A tiny spread around a far larger mean, which a one-pass variance loses."""
     return 40000 * (1 + draw.normal(shape) * max(3e-5, torch.finfo(draw.dtype).eps))
 
 
@@ -101,7 +101,7 @@ VALUES: dict[str, Callable[[Draw, Shape], torch.Tensor]] = {
     "masked": _masked,
 }
 
-# Here a sum's roundings go one way: a row's terms, or their exponentials, are all but equal or one dwarfs the rest.
+# Values on which a sum's rounding errors share a sign: terms, or their exponentials, are near equal or one dominates.
 ONE_SIDED = ("constant", "far_from_zero", "small", "tiny", "heavy_tailed", "row_scales", "spikes", "negative_spikes")
 
 # `mixed` leaves the first tensor contiguous and strides the others, for kernels that check only one.
@@ -111,7 +111,7 @@ MARGIN = 64  # elements on either side of a placed tensor: a whole number of cac
 
 
 def place(tensor: torch.Tensor, layout: str, device: torch.device, first: bool = True) -> torch.Tensor:
-    """A private copy in `layout`. All around it lies NaN, so that a read past its edges shows in the result."""
+    """Return a copy in `layout`, surrounded by NaN if it is a float, so that an out-of-bounds read shows."""
     if layout == "mixed":
         layout = "contiguous" if first else "strided"
     if layout == "broadcast" and first and tensor.dim() > 1:

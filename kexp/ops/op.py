@@ -43,13 +43,13 @@ class Op:
     formula: str
     baseline: Callable[..., Any]  # eager PyTorch; its name and signature are the op's
     reference: Callable[..., Any]  # the same in float64 NumPy, written independently
-    inputs: Callable[..., Arguments]  # (draw, shape, **options); its keywords are the op's options
+    inputs: Callable[..., Arguments]  # (sampler, shape, **options); its keywords are the op's options
     cases: Callable[[Shape], list[Case]]  # given the timed shape
     counts: Callable[..., Counts]  # (shape, **options)
-    # What errors are measured against: one array per output that broadcasts to it, from the float64 arguments and
+    # The scale that errors are relative to: one array per output that broadcasts to it, from the float64 arguments and
     # outputs. `precision` is float32's ulp over the dtype's, the weight of terms that cancel in float32 accumulators.
     scale: Callable[[Arguments, Sequence[np.ndarray], float], Sequence[np.ndarray]] = output_peaks
-    summed: Callable[[Shape], int] = lambda shape: shape[-1]  # how many terms go into one output
+    summed: Callable[[Shape], int] = lambda shape: shape[-1]  # the length of the sum behind one output
     rewrites: tuple[Callable[..., Any], ...] = ()  # the `torch` family
     constants: tuple[str, ...] = ()  # arguments that stay the same between calls, so a kernel may pack them
     axes: str | None = None  # such as "MxNxK", where the shape is not simply the first argument's
