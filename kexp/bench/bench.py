@@ -95,8 +95,7 @@ class Bench:
     ) -> Generator[Replicate, None, None]:
         """Yield replicates indefinitely, from a series of fresh processes. Close the iterator to stop the last.
 
-        Slow-starting processes yield at most 4, 8, 16, ... replicates, so that a promotion still rests on three of
-        them.
+        Slow-starting processes yield at most 4, 8, 16, ... replicates, so a promotion still spans three processes.
         """
         for started in itertools.count():
             born = time.monotonic()
