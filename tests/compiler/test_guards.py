@@ -244,6 +244,11 @@ CHANGES = {
         "Base.forward = lambda self, x: x",
         "model.items[0].register_forward_hook(lambda module, args, y: -y)",
     ),
+    "item_of_a_sequential": (
+        "return self.stack[-1](y)",
+        "model.stack = nn.Sequential(nn.ReLU(), nn.Tanh()).eval()",
+        "model.stack[1].forward = torch.neg",
+    ),
     "new_buffer": ("len(list(self.buffers()))", "", "model.inner.register_buffer('extra', torch.ones(1))"),
     "attribute_of_a_weight": ("getattr(self.linear.weight, 'gain', 2)", "", "vars(model.linear.weight)['gain'] = 3"),
 }

@@ -1,6 +1,6 @@
 """Classifies the library functions and classes, which are not traced into, that a flat forward can safely skip."""
 
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -62,10 +62,10 @@ def _is_pure(value: Any) -> bool:
 
 def is_query(value: Any) -> bool:
     """Whether it is a torch function that reports a setting, like `is_grad_enabled`. Guards repeat it per call."""
-    if type(value) not in (FunctionType, BuiltinFunctionType, MethodType) or package(value) != "torch":
+    if type(value) not in (FunctionType, BuiltinFunctionType) or package(value) != "torch":
         return False
     name = value.__name__
-    is_method = hasattr(torch.Tensor, name) or hasattr(torch.nn.Module, name)
+    is_method = hasattr(torch.Tensor, name) or (type(value) is FunctionType and "." in value.__qualname__)
     return (name.lstrip("_").startswith(QUERY_PREFIXES) or name.endswith("_enabled")) and not (
         is_method or name in SETTLED_QUERIES or name.lstrip("_").startswith("set_")
     )
