@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from kexp.compiler.ir import Dim, Graph, Step
+from kexp.compiler.ir import Dim, Graph, Step, mapped
 from kexp.compiler.passes.recognition import KNOWN, Match, match_op
-from kexp.compiler.printer import Call, Var, call_text, short_name
+from kexp.compiler.printer import Call, Var, call_text, short_name, value_text
 from kexp.compiler.shapes import equal
 from kexp.kernels import rowir
 from kexp.kernels.cpp.gemm.epilogue import Epilogue, trace_epilogue
@@ -44,26 +44,27 @@ def promotes_by_rank(step: Step) -> bool:
 class Formula:
     """Equal for all groups with the same computation, so that identical layers are traced once and share a kernel."""
 
-    text: str
+    text: str  # for comparing, and for the heading of its kernel
     operands: tuple[tuple[str, torch.dtype], ...]  # each one's role
     width: int
     names: tuple[str, ...]  # of its steps
+    function: Callable[..., Any] = field(compare=False)
 
     @staticmethod
     def of(members: Sequence[Step], roles: dict[Step, str], outputs: Sequence[Step], width: int) -> "Formula":
         names = {step: Var(f"{kind}{place}") for place, (step, kind) in enumerate(roles.items())}
-        lines = [f"def formula({', '.join(variable.name for variable in names.values())}):"]
-        for place, step in enumerate(members):
-            lines.append(f"    value{place} = {call_text(Call.of(step, names.__getitem__))}")
-            names[step] = Var(f"value{place}")
-        lines.append(f"    return {', '.join(names[step].name for step in outputs)}")
+        parameters = list(names.values())
+        names |= {step: Var(f"value{place}") for place, step in enumerate(members)}
+        calls = {names[step]: Call.of(step, names.__getitem__) for step in members}
+        results = [names[step] for step in outputs]
+        lines = [
+            f"def formula({', '.join(map(value_text, parameters))}):",
+            *(f"    {target.name} = {call_text(call)}" for target, call in calls.items()),
+            f"    return {', '.join(map(value_text, results))}",
+        ]
         operands = tuple((kind, step.dtype) for step, kind in roles.items() if step.dtype)
-        spelled = tuple(dict.fromkeys(short_name(step.function) for step in members))
-        return Formula("\n".join(lines), operands, width, spelled)
-
-    @property
-    def function(self) -> Callable[..., Any]:
-        return _compiled(self.text)
+        called = tuple(dict.fromkeys(short_name(step.function) for step in members))
+        return Formula("\n".join(lines), operands, width, called, _interpreter(parameters, calls, results))
 
     @property
     def label(self) -> str:
@@ -83,11 +84,19 @@ class Formula:
         return [torch.empty(shape, dtype=dtype) for shape, (_, dtype) in zip(self.shapes(), self.operands, strict=True)]
 
 
-@functools.lru_cache(maxsize=1024)
-def _compiled(text: str) -> Callable[..., Any]:
-    names = {"torch": torch, "F": F}
-    exec(text, names)
-    return names["formula"]  # type: ignore[return-value]
+def _interpreter(parameters: list[Var], calls: dict[Var, Call], results: list[Var]) -> Callable[..., Any]:
+    """Return a function that makes the calls in order. The row IR names its operands after the parameters."""
+
+    def formula(*args: Any) -> Any:
+        values = dict(zip(parameters, args, strict=True))
+        for target, call in calls.items():
+            args, kwargs = mapped(lambda leaf: values[leaf] if type(leaf) is Var else leaf, (call.args, call.kwargs))
+            values[target] = call.function(*args, **kwargs)
+        return tuple(values[result] for result in results) if len(results) != 1 else values[results[0]]
+
+    listed = [Parameter(variable.name, Parameter.POSITIONAL_OR_KEYWORD) for variable in parameters]
+    formula.__signature__ = Signature(listed)  # type: ignore[attr-defined]
+    return formula
 
 
 @functools.lru_cache(maxsize=1024)
