@@ -4,7 +4,8 @@ import runpy
 import sys
 
 from kexp import __version__
-from kexp.cli.usage import CONF, PACKAGE, purpose, usage
+from kexp.cli.usage import purpose, usage
+from kexp.workflows.config.defaults import CONF, PACKAGE
 
 
 def main() -> None:

@@ -92,6 +92,10 @@ class Candidate:
         return hashlib.sha256(json.dumps([self.entry, sorted(self.sources.items())]).encode()).hexdigest()
 
     @property
+    def label(self) -> str:
+        return f"{self.family}/{self.name}"
+
+    @property
     def native_sources(self) -> list[str]:
         """The files that kexp builds. A user's kernel builds its own."""
         return [name for name in self.sources if self.family == "cpp" and name.endswith(".cpp")]
@@ -313,4 +317,4 @@ class Control:
     elapsed_s: float
 
 
-Record = Note | Ceilings | Proposed | Trial | Measured | Decided | ShapeResult | Protocol | Planted | Control
+Record = Note | Ceilings | Proposed | Trial | Measured | Decided | ShapeResult | Profiled | Protocol | Planted | Control

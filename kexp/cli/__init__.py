@@ -1,1 +1,1 @@
-"""The command line: configuration in, progress and tables out."""
+"""The command line: Hydra, help, sweeps, progress and tables. Every decision is made in `kexp.workflows`."""

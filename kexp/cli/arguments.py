@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 
 from kexp.errors import KexpError
+from kexp.workflows.config.overrides import quoted
 
 _CONFIG_DIR = ("--config-dir", "-cd")
 _TAKE_A_PATH = (*_CONFIG_DIR, "--config-path", "-cp")
@@ -46,10 +46,6 @@ class Arguments:
             if before in _CONFIG_DIR or word.startswith("--config-dir="):
                 return Path(word.removeprefix("--config-dir="))
         return None
-
-
-def quoted(key: str, text: str) -> str:
-    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
 
 
 def _readable(override: str, sweeps: bool) -> str:

@@ -1,105 +1,43 @@
-"""The `calibrate` command."""
+"""The `calibrate` command on the terminal."""
 
-import json
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
-from kexp import devices
-from kexp.cli.console import terminal
-from kexp.cli.devices import device_spec
-from kexp.cli.power_plot import plot_power
-from kexp.cli.schema import Group, WorkloadConfig
-from kexp.cli.session import gate_of, gate_params, session, workload_params
-from kexp.cli.workloads import workloads
-from kexp.errors import KexpError
-from kexp.gates import Gate
-from kexp.records import Candidate, Control, Planted, Protocol, Record
-from kexp.search.calibration import arms, controls
-from kexp.search.calibration.findings import Findings, findings_of
-from kexp.search.calibration.load import busy_process
-from kexp.search.stages import ArmFailed
-from kexp.tracking import calibrations
+from kexp.cli.console import Progress, show_all_runs, terminal
+from kexp.records import Control, Decision, Note, Planted, Protocol
+from kexp.search.calibration.findings import Findings
+from kexp.workflows.calibrate import CalibrationStarted, calibrate
+from kexp.workflows.config.schema import CalibrateConfig
+from kexp.workflows.outcome import Notice
 
-MAX_DECISIONS = 100_000
-# Not in the configuration, so that "passed" means the same in every run.
-PASS_MARKS = {"max_promoted_share": 0.01, "max_unstable_share": 0.1, "required_gain": 0.1, "required_power": 0.8}
 PROGRESS_STEP = 20
 
 
-@dataclass
-class ControlsConfig:
-    decisions: int
-    gains: list[float]
-    planted_decisions: int
-    load: bool
+def main(config: CalibrateConfig) -> dict[str, Any]:
+    decisions: list[Decision] = []
+    outcome = calibrate(config, partial(_show_progress, decisions))
+    _show_findings(outcome.findings, outcome.protocol)
+    terminal().print(f"Run: {outcome.run.link}")
+    show_all_runs(outcome.run)
+    return outcome.result
 
 
-@dataclass
-class CalibrateConfig(WorkloadConfig):
-    gate: Group
-    calibrate: ControlsConfig
-
-
-def calibrate(config: CalibrateConfig) -> dict[str, Any]:
-    gate, console = gate_of(config.gate), terminal()
-    protocol, subject = _protocol(config, gate)
-    params = workload_params([protocol.workload]) | gate_params(gate) | {"protocol": protocol.sha256}
-    params |= {f"calibrate.{key}": value for key, value in vars(config.calibrate).items()}
-    with session("calibrate", f"{gate.name} {params['op']}", config, protocol.device, params) as (run, bench):
-        (run.folder / "protocol.json").write_text(json.dumps(asdict(protocol), indent=2) + "\n")
-        console.print(f"Protocol {protocol.sha256[:12]}: copies of {subject.family}/{subject.name}", style="dim")
-        if gate.caveat:
-            console.print(f"note: {gate.caveat}", style="yellow")
-        records: list[Record] = []
-        try:
-            with busy_process() if protocol.load else nullcontext():
-                for record in controls.calibrate(protocol, subject, gate, bench):
-                    run.add(record)
-                    records.append(record)
-                    _show_progress(records)
-        except ArmFailed as failed:
-            raise KexpError(f"The kernel to calibrate with, {subject.name}, failed: {failed}") from None
-
-        findings = findings_of(protocol, records)
-        plot_power(run.folder / "power.svg", findings, gate.name, gate.threshold)
-        _show_findings(findings, protocol)
-        result = run.finish(vars(findings) | {"protocol": protocol.sha256})
-        calibration = calibrations.Calibration(
-            run.id, findings.passed, findings.failures, protocol.decisions, protocol.load
-        )
-        calibrations.remember(run, protocol.device, gate, calibration)
-        console.print(f"Run: {run.link}")
-    return result
-
-
-def _protocol(config: CalibrateConfig, gate: Gate) -> tuple[Protocol, Candidate]:
-    device, asked = device_spec(config), config.calibrate
-    workload, *others = workloads(config)
-    if others:
-        raise KexpError("A calibration is of one shape; sweep several with `-m shape=128x768,2048x768`.")
-    if refusal := devices.timing_refusal(device):
-        raise KexpError(f"There is nothing to calibrate: {refusal}.")
-    if not all(1 <= count <= MAX_DECISIONS for count in (asked.decisions, asked.planted_decisions)):
-        raise KexpError(f"calibrate.decisions and calibrate.planted_decisions must be 1 to {MAX_DECISIONS:,}.")
-    if not all(0 < gain <= 10 for gain in asked.gains):
-        raise KexpError("calibrate.gains must lie above 0 and at most at 10; 0.05 is 5%.")
-    subject, gains = arms.subject_of(workload, device), tuple(sorted(set(asked.gains)))
-    terms: dict[str, Any] = vars(asked) | {"gains": gains} | PASS_MARKS
-    return Protocol(workload, device, gate_params(gate), subject.sha256, config.seed, **terms), subject
-
-
-def _show_progress(records: list[Record]) -> None:
-    match records[-1]:
+def _show_progress(decisions: list[Decision], event: object) -> None:
+    """`decisions` collects those of the null controls."""
+    match event:
+        case CalibrationStarted(protocol, subject):
+            terminal().print(f"Protocol {protocol.sha256[:12]}: copies of {subject.label}", style="dim")
         case Planted(gain, obtained):
             terminal().print(f"planted {100 * gain:g}%, obtained {obtained.estimate:.1%}", style="dim")
-        case Control(0):
-            decisions = [record.verdict.decision for record in records if isinstance(record, Control)]
+        case Control(0, verdict):
+            decisions.append(verdict.decision)
             if len(decisions) % PROGRESS_STEP == 0:
                 terminal().print(f"{len(decisions)} null controls, {decisions.count('promoted')} promoted", style="dim")
+        case Note() | Notice():
+            Progress().show(event)
 
 
 def _show_findings(findings: Findings, protocol: Protocol) -> None:

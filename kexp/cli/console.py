@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -11,8 +12,11 @@ from rich.table import Table
 
 from kexp.notation import duration, ratio
 from kexp.records import Candidate, Measured, Note, Proposed, Record, ShapeResult, Trial, shape_text
+from kexp.tracking import Run
+from kexp.workflows.outcome import Notice
 
 LOG_WIDTH = 120  # for output that goes to a file or a pipe
+MAX_REPLAYS = 3  # commands shown on the terminal; the result has them all
 COLOURS = {"promoted": "green", "rejected": "red", "inconclusive": "yellow"}
 STAGES = {
     "screen": "screening",
@@ -27,10 +31,6 @@ def terminal() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=width)
 
 
-def label(candidate: Candidate) -> str:
-    return f"{candidate.family}/{candidate.name}"
-
-
 class Progress:
     """A line as each stage begins. There is no spinner, whose thread would run beside the timing."""
 
@@ -39,15 +39,17 @@ class Progress:
         self.candidates: dict[str, Candidate] = {}
         self._stage = ""
 
-    def show(self, record: Record) -> None:
-        match record:
+    def show(self, event: object) -> None:
+        match event:
+            case Notice(text):
+                self.console.print(text, style="yellow")
             case Note(text):
                 self.console.print(f"note: {text}", style="yellow")
             case Proposed(shape, candidate):
                 self.candidates[candidate.sha256] = candidate
                 self._enter(f"{shape_text(shape)}: generating, building and validating")
             case Trial(_, sha256, status, reason) if status != "valid":
-                self.console.print(f"  {label(self.candidates[sha256])} {status}: {reason}", style="red")
+                self.console.print(f"  {self.candidates[sha256].label} {status}: {reason}", style="red")
             case Measured(shape, stage):
                 self._enter(f"{shape_text(shape)}: {STAGES[stage]}")
 
@@ -55,6 +57,17 @@ class Progress:
         if stage != self._stage:
             self._stage = stage
             self.console.print(stage, style="dim")
+
+
+def show_all_runs(run: Run) -> None:
+    if run.table_link:
+        terminal().print(f"All runs: {run.table_link}")
+
+
+def show_replays(candidates: Sequence[dict[str, Any]]) -> None:
+    commands = dict.fromkeys(entry["replay"] for entry in candidates if entry["replay"])
+    for command in list(commands)[:MAX_REPLAYS]:
+        terminal().print(f"Replay the failed case: {command}")
 
 
 def show_results(records: Sequence[Record]) -> None:
@@ -65,7 +78,7 @@ def show_results(records: Sequence[Record]) -> None:
         tally = ", ".join(f"{count} {status}" for status, count in Counter(trials.values()).items()) or "none"
         console.print(f"\n{shape_text(result.shape)}, candidates: {tally} (forward pass only)")
         if result.best:
-            console.print(_table(result, label(candidates[result.best])), soft_wrap=False)
+            console.print(_table(result, candidates[result.best].label), soft_wrap=False)
         if result.packed_bytes:
             size = f"{result.packed_bytes / 2**20:.2f} MiB"
             console.print(f"It keeps {size} of packed weights, made once in {duration(result.packing_ns)}.")
@@ -105,4 +118,4 @@ def _sentence(result: ShapeResult, candidates: dict[str, Candidate]) -> str:
     if not (result.best and result.speedup):
         return f"{result.decision.capitalize()}: {result.reason}."
     speed = f"{result.speedup['eager'].estimate:.2f}x eager's speed"
-    return f"{result.decision.capitalize()}: {label(candidates[result.best])} runs at {speed}; {result.reason}."
+    return f"{result.decision.capitalize()}: {candidates[result.best].label} runs at {speed}; {result.reason}."

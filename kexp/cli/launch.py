@@ -1,6 +1,7 @@
 """Runs a command under Hydra, and turns its end into an exit status."""
 
 import argparse
+import dataclasses
 import os
 import signal
 import sys
@@ -14,28 +15,20 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from kexp.cli.arguments import Arguments, complaint, quoted
+from kexp.cli.arguments import Arguments, complaint
 from kexp.cli.job import CANNOT_WRITE, Stopped, attempt, failed, save_json, stop_on_signals
-from kexp.cli.schema import typed
 from kexp.cli.sweep import Job, Sweep
-from kexp.cli.usage import CONF, default_keys, shadowed, usage
+from kexp.cli.usage import shadowed, usage
 from kexp.errors import KexpError
 from kexp.tracking.store import without_passwords
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.defaults import CONF, default_keys
+from kexp.workflows.config.overrides import quoted
+from kexp.workflows.config.schema import Config
 
-C = TypeVar("C")
+C = TypeVar("C", bound=Config)
 
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
-
-
-def overridden(key: str) -> bool:
-    """Whether the command line sets this key."""
-    overrides = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
-    return any(override.lstrip("+").partition("=")[0] == key for override in overrides)
-
-
-def read_option(group: str, name: str) -> dict[str, Any]:
-    """One of kexp's own files in a config group."""
-    return dict(OmegaConf.to_container(OmegaConf.load(CONF / group / f"{name}.yaml")))  # type: ignore[arg-type]
 
 
 def launch(name: str, schema: type[C], command: Callable[[C], dict[str, Any]]) -> None:
@@ -49,7 +42,8 @@ def launch(name: str, schema: type[C], command: Callable[[C], dict[str, Any]]) -
     sweep = Sweep.new()
 
     def run(composed: DictConfig) -> dict[str, Any]:
-        return command(typed(schema, _resolved(composed)))
+        given = frozenset(override.lstrip("+").partition("=")[0] for override in _overrides())
+        return command(dataclasses.replace(typed(schema, _resolved(composed)), given=given))
 
     def job(composed: DictConfig) -> None:
         if HydraConfig.get().mode == hydra.types.RunMode.MULTIRUN:
@@ -97,7 +91,13 @@ def _run_hydra(name: str, job: Callable[[DictConfig], None], sweep: Sweep) -> No
             raise KexpError(f"{error}. Check the free space and the permissions there.") from None
         if type(error).__module__.startswith("submitit"):
             raise KexpError(f"The launcher failed, and jobs may still be running: {error}") from None
-        raise KexpError(complaint(error, default_keys(name, arguments.overrides))) from None
+        chosen = dict(override.partition("=")[::2] for override in arguments.overrides)
+        raise KexpError(complaint(error, default_keys(name, chosen))) from None
+
+
+def _overrides() -> Any:
+    """This job's, as they were typed. Iterating over Hydra's own list would resolve a `${...}` in them."""
+    return OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
 
 
 def _resolved(composed: DictConfig) -> Any:

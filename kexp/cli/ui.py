@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from kexp.cli.console import terminal
-from kexp.cli.schema import TrackingConfig
 from kexp.errors import KexpError
 from kexp.tracking import Store
 from kexp.tracking.viewer import viewer
+from kexp.workflows.config.schema import Config, TrackingConfig
 
 
 @dataclass
-class UiConfig:
+class UiConfig(Config):
     port: int
     tracking: TrackingConfig
 

@@ -13,14 +13,14 @@ import torch
 from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.bench.worker import Limits
-from kexp.cli.launch import read_option
-from kexp.cli.session import gate_of
-from kexp.cli.workloads import parse_shapes
 from kexp.devices import host
 from kexp.records import Candidate, DeviceSpec, Note, OpSpec, Proposed, ShapeResult, Trial, Workload
 from kexp.search.calibration.arms import GENERATED
 from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
+from kexp.workflows.config.defaults import read_option
+from kexp.workflows.config.workloads import parse_shapes
+from kexp.workflows.session import gate_of
 
 
 def arguments(description: str | None, ops: Sequence[str], shapes: Sequence[str]) -> argparse.Namespace:

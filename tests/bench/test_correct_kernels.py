@@ -13,9 +13,8 @@ from kexp import devices, ops
 from kexp.bench import mutants, oversize, validate
 from kexp.bench.tolerance import Wrong, answers
 from kexp.bench.validate import Validator
-from kexp.cli.launch import read_option
-from kexp.cli.usage import CONF
 from kexp.records import Case, DeviceSpec, OpSpec, Workload
+from kexp.workflows.config.defaults import CONF, read_option
 
 BUILT_IN = sorted(path.stem for path in (CONF / "op").glob("*.yaml") if path.stem != "file")
 

@@ -10,9 +10,9 @@ from kexp.cli.arguments import Arguments
 from kexp.errors import KexpError
 
 COMMAND = """
-import dataclasses, os, signal, sys
+import os, signal, sys
 from kexp.cli.launch import launch
-from kexp.cli.schema import OptimizeConfig
+from kexp.workflows.config.schema import OptimizeConfig
 from kexp.errors import KexpError
 
 def command(config):
@@ -29,7 +29,7 @@ def command(config):
             signal.pause()
     speedup = {"eager": {"estimate": 2.0, "low": 1.5, "high": 2.5}}
     result = {"run_id": "1234", "decision": "promoted", "speedup": speedup, "passed": config.dtype != "wrong"}
-    return result | {"leaked": leaked, "config": dataclasses.asdict(config)}
+    return result | {"leaked": leaked, "config": config.as_stored(), "given": sorted(config.given)}
 
 launch("optimize", OptimizeConfig, command)
 """
@@ -50,6 +50,7 @@ def run(python):
     [
         ("gate.alpah=0.1", "Unknown key gate.alpah. Did you mean gate.alpha?"),
         ("+gate_=1", "Unknown key gate_. Did you mean gate?"),
+        ("+given=[seed]", "Unknown key given."),
         ("op=layrnorm", "There is no op=layrnorm. Choose one of"),
         ("op=sum,gelu", "Add -m"),
         ("layernorm", "not of the form key=value"),
@@ -67,6 +68,12 @@ def test_awkward_paths_and_text_arrive_as_typed(run, workdir):
     path, statement = "new é/a=b (1),2.json", "It's fused, so (probably) faster"
     assert run(f"json={path}", f"hypothesis.statement={statement}") == (0, "")
     assert json.loads((workdir / path).read_text())["config"]["hypothesis"]["statement"] == statement
+
+
+def test_the_keys_that_were_given_reach_the_command_but_not_the_stored_config(run, workdir):
+    assert run("dtype=float32", "+device.index=0", "json=r.json") == (0, "")
+    result = json.loads((workdir / "r.json").read_text())
+    assert result["given"] == ["device.index", "dtype", "json"] and "given" not in result["config"]
 
 
 def test_a_run_id_is_never_read_as_a_number():

@@ -11,11 +11,6 @@ import torch
 from omegaconf import OmegaConf
 
 import kexp.runtime
-from kexp.cli.models import gathering
-from kexp.cli.models.schema import TuneConfig
-from kexp.cli.models.serving import anchored, model_device, scenarios_of
-from kexp.cli.schema import typed
-from kexp.cli.usage import CONF
 from kexp.errors import KexpError
 from kexp.models import inputs
 from kexp.models.scenario import ModelSpec, Scenario
@@ -23,6 +18,11 @@ from kexp.models.sources.loading import load, twin
 from kexp.records import Candidate, Interval, Note, Proposed, ShapeResult
 from kexp.runtime import native
 from kexp.tracking import Store, find_run
+from kexp.workflows import gathering
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.defaults import CONF
+from kexp.workflows.config.schema import TuneConfig
+from kexp.workflows.serving import anchored, model_device, scenarios_of
 
 needs_compiler = pytest.mark.skipif(native.compiler() is None, reason="needs a C++ compiler")
 
@@ -32,7 +32,7 @@ ONE_SEARCH = ["search.targets=1", "search.budget=1", "search.min_share=0", "sear
 # The real command under a gate that promotes at once, so that no outcome depends on the clock.
 PROMOTING = """
 import runpy, sys
-from kexp.cli.models import reintegrate
+from kexp.workflows import reintegrate
 from kexp.gates import SequentialGate
 from kexp.records import Verdict
 

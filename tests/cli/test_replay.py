@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kexp.cli.replay import ReplayConfig, replay
-from kexp.cli.schema import typed
-from kexp.cli.session import gate_of
 from kexp.errors import KexpError
 from kexp.records import Control, Decided, Measured, OpSpec, Workload
 from kexp.search.repeat import recomputed_verdicts
 from kexp.tracking import Store, find_run, inputs, start_run
 from kexp.tracking.integrity import check_sources
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.schema import ReplayConfig
+from kexp.workflows.replay import replay
+from kexp.workflows.session import gate_of
 
 
 @pytest.fixture
@@ -79,7 +80,8 @@ def test_each_verdict_of_a_calibration_is_recomputed_from_its_own_samples(stored
             run.add(record)
     monkeypatch.chdir(workdir)
     settings = {field.name: stored.config.get(field.name, run.id) for field in dataclasses.fields(ReplayConfig)}
-    verdicts = replay(typed(ReplayConfig, settings))["verdicts"]
+    del settings["given"]
+    verdicts = replay(typed(ReplayConfig, settings)).result["verdicts"]
     assert [(each["gain"], each["recomputed"]) for each in verdicts] == [(0.1, "promoted"), (0.1, None)]
 
 

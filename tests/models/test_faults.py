@@ -10,7 +10,6 @@ import torch
 from kexp import compiler
 from kexp.bench.tolerance import Wrong
 from kexp.bench.worker import JobFailed
-from kexp.cli.models.reintegrate import TOLERANCES
 from kexp.compiler import pipeline
 from kexp.compiler.ir import Step
 from kexp.compiler.passes import fusion, patterns
@@ -25,6 +24,7 @@ from kexp.models.variants import Variant
 from kexp.records import Candidate, Note, Proposed, Trial
 from kexp.runtime import native
 from kexp.search.study import Study
+from kexp.workflows.reintegrate import TOLERANCES
 
 pytestmark = pytest.mark.skipif(native.compiler() is None, reason="needs a C++ compiler")
 

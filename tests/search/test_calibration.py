@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from kexp.cli.calibrate import PASS_MARKS
 from kexp.gates import SequentialGate
 from kexp.records import (
     Control,
@@ -21,6 +20,7 @@ from kexp.records import (
 from kexp.runtime import native
 from kexp.search.calibration import arms, controls
 from kexp.search.calibration.findings import findings_of
+from kexp.workflows.calibrate import PASS_MARKS
 
 WORKLOAD = Workload(OpSpec("sum"), (8, 64))
 PROTOCOL = Protocol(WORKLOAD, DeviceSpec(), {}, "", 0, 3, (0.1,), 2, False, **PASS_MARKS)

@@ -1,12 +1,12 @@
 import pytest
 
 from kexp.bench import second_opinions
-from kexp.cli.launch import read_option
-from kexp.cli.session import gate_of
 from kexp.kernels import FAMILIES
 from kexp.records import Candidate, Ceilings, DeviceSpec, Note, OpSpec, ShapeResult, Workload
 from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
+from kexp.workflows.config.defaults import read_option
+from kexp.workflows.session import gate_of
 
 WORKLOAD = Workload(OpSpec("softmax"), (25, 500))  # 100 kB, which the scripted ceiling moves in 100 ns
 GATE = gate_of(read_option("", "decision")["gate"] | read_option("gate", "sequential"))

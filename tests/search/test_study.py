@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from kexp.cli.launch import read_option
-from kexp.cli.session import gate_of
 from kexp.errors import KexpError
 from kexp.records import Candidate
 from kexp.search.study import open_study
+from kexp.workflows.config.defaults import read_option
+from kexp.workflows.session import gate_of
 
 GATE = gate_of(read_option("gate", "sequential") | {"threshold": 0.01, "max_waiting_share": 0.15, "max_drift": 0.5})
 KERNEL = Candidate("file", "k.py", {"kernel.py": "def kernel(x): ..."})

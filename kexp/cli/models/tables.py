@@ -10,31 +10,9 @@ from kexp.models.extraction import Extracted
 from kexp.models.scenario import Scenario
 from kexp.models.supplied import Ranking
 from kexp.models.variants import Choice
-from kexp.records import Hotspot, Measured, Note, Proposed, Record, Shape, ShapeResult, Trial
+from kexp.records import Hotspot, ShapeResult
 
 MOST_REFUSALS = 5
-STAGES = {
-    "screen": "comparing two variants",
-    "rewrite": "putting the rewrites through the gate",
-    "confirm": "putting the model through the gate",
-    "report": "measuring against the baselines",
-}
-
-
-def progress_line(record: Record, names: Mapping[Shape, str]) -> str | None:
-    """What is going on, for the records that tell. `names` has the scenarios' names."""
-    match record:
-        case Proposed(_, candidate, "candidate"):
-            return f"building and verifying the model with {candidate.name}"
-        case Proposed(shape, candidate) if candidate.name != "eager":
-            return f"{names[shape]}: preparing the baseline {candidate.name}"
-        case Trial(_, _, status, reason) if status != "valid":
-            return f"  {status}: {reason}"
-        case Measured(shape, stage):
-            return f"{names[shape]}: {STAGES[stage]}"
-        case Note(text):
-            return f"note: {text}"
-    return None
 
 
 def _show(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: Sequence[int] = (0,)) -> None:

@@ -12,11 +12,11 @@ import torch
 from kexp import ops
 from kexp.bench.bench import Bench
 from kexp.bench.worker import Limits
-from kexp.cli.launch import read_option
 from kexp.kernels import triton as family
 from kexp.kernels.family import Request
 from kexp.records import DeviceSpec, OpSpec, Workload
 from kexp.runtime.kernel import import_entry
+from kexp.workflows.config.defaults import read_option
 
 triton = pytest.importorskip("triton")
 

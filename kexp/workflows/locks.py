@@ -9,13 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from kexp.cli.console import terminal
 from kexp.errors import KexpError
 from kexp.records import DeviceSpec
+from kexp.workflows.outcome import Notice, Report
 
 
 @contextmanager
-def device_lock(device: DeviceSpec) -> Iterator[None]:
+def device_lock(device: DeviceSpec, report: Report) -> Iterator[None]:
     """The operating system frees it when the process ends, however it does. A process may take it again."""
     name = _name(device)
     path = Path(os.environ.get("KEXP_LOCK_DIR") or tempfile.gettempdir()) / f"kexp-{name}.lock"
@@ -24,7 +24,7 @@ def device_lock(device: DeviceSpec) -> Iterator[None]:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            terminal().print(f"Waiting for another kexp command to finish on {name} ({path}).", style="yellow")
+            report(Notice(f"Waiting for another kexp command to finish on {name} ({path})."))
             lock.acquire(poll_interval=0.25)
     except OSError as error:
         raise KexpError(f"Cannot lock {path}: {error.strerror}. Set KEXP_LOCK_DIR to a writable folder.") from None

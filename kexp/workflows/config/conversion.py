@@ -1,10 +1,9 @@
-"""The types of the configuration. Defaults stand in `conf/` alone."""
+"""From plain values to typed ones, with errors that name the key."""
 
 import dataclasses
 import difflib
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
@@ -13,65 +12,6 @@ from omegaconf.errors import OmegaConfBaseException
 from kexp.errors import KexpError
 
 T = TypeVar("T")
-Group = dict[str, Any]  # its keys depend on the option chosen, and are checked against what that option takes
-
-
-@dataclass
-class LimitsConfig:
-    timeout_s: float
-    memory_gib: float | None
-
-
-@dataclass
-class TrackingConfig:
-    uri: str | None
-    experiment: str
-    sweep: str | None
-
-
-@dataclass
-class CommonConfig:
-    device: Group
-    threads: int | None
-    tf32: bool
-    cache: str | None
-    seed: int
-    json: str | None
-    limits: LimitsConfig
-    tracking: TrackingConfig
-
-
-@dataclass
-class WorkloadConfig(CommonConfig):
-    op: Group
-    shape: Any
-    dtype: str
-    level: str
-
-
-@dataclass
-class FamilyConfig:
-    name: str
-    budget: int | None
-
-
-@dataclass
-class HypothesisConfig:
-    kind: str | None
-    statement: str | None
-    predicted_speedup: float | None
-
-
-@dataclass
-class OptimizeConfig(WorkloadConfig):
-    gate: Group
-    family: FamilyConfig
-    baselines: list[str]
-    hypothesis: HypothesisConfig
-    resume: bool
-    candidate: str | None
-    study: str | None
-    max_memory_rise: float | None
 
 
 def checked(types: Mapping[str, Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -85,7 +25,8 @@ def checked(types: Mapping[str, Any], values: Mapping[str, Any], prefix: str = "
 
 def typed(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     assert dataclasses.is_dataclass(schema)
-    hints, fields = typing.get_type_hints(schema), dataclasses.fields(schema)
+    hints = typing.get_type_hints(schema)
+    fields = [field for field in dataclasses.fields(schema) if field.metadata.get("is_key", True)]
     converted = checked({field.name: hints[field.name] for field in fields}, values, prefix)
     for field in fields:
         if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:

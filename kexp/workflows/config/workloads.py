@@ -11,9 +11,6 @@ import torch
 
 from kexp import ops
 from kexp.bench.validate import MANY_CALLS, tensors
-from kexp.cli.devices import device_spec
-from kexp.cli.launch import overridden, read_option
-from kexp.cli.schema import WorkloadConfig, checked
 from kexp.devices import host
 from kexp.errors import KexpError
 from kexp.ops import saved
@@ -21,6 +18,10 @@ from kexp.ops.op import Op
 from kexp.records import OpSpec, Shape, Workload, shape_text
 from kexp.user.problem import define
 from kexp.user.problem.reading import BYTES_PER_ELEMENT, SMALLER, problem_source
+from kexp.workflows.config.conversion import checked
+from kexp.workflows.config.defaults import read_option
+from kexp.workflows.config.devices import device_spec
+from kexp.workflows.config.schema import WorkloadConfig
 
 MAX_SHAPES = 64
 MAX_AXES = 8
@@ -57,7 +58,7 @@ def _problem_workload(config: WorkloadConfig) -> Workload:
 def _dtype(config: WorkloadConfig, own: torch.dtype) -> str:
     """A file's own dtype stands unless the configuration asks for another."""
     name = str(own).removeprefix("torch.")
-    return name if name in ops.DTYPES and config.dtype == "float32" and not overridden("dtype") else config.dtype
+    return name if name in ops.DTYPES and config.dtype == "float32" and "dtype" not in config.given else config.dtype
 
 
 def _built_in_workloads(config: WorkloadConfig) -> list[Workload]:
@@ -71,7 +72,7 @@ def _built_in_workloads(config: WorkloadConfig) -> list[Workload]:
     if inputs:
         return [_saved_workload(config, op, options, Path(inputs).expanduser().absolute())]
     shapes = parse_shapes(default_shape if config.shape is None else config.shape)
-    chosen = config.shape is not None or overridden("op.shape") or default_shape != read_option("op", name)["shape"]
+    chosen = config.shape is not None or "op.shape" in config.given or default_shape != read_option("op", name)["shape"]
     if not chosen and device_spec(config).kind == "cuda":
         shapes = [(GPU_BATCH * batch, *rest) for batch, *rest in shapes]
     return [Workload(OpSpec(name, options), shape, config.dtype) for shape in shapes]
@@ -99,8 +100,8 @@ def _parse_shape(text: str) -> Shape:
 
 
 def _saved_workload(config: WorkloadConfig, op: Op, options: dict[str, Any], path: Path) -> Workload:
-    """The file gives the shape, and the dtype and scalars too unless the command line sets them."""
-    stored = {name: value for name, value in saved.read_options(path, op).items() if not overridden(f"op.{name}")}
+    """The file gives the shape, and the dtype and scalars too unless the user set them."""
+    stored = {name: value for name, value in saved.read_options(path, op).items() if f"op.{name}" not in config.given}
     spec = OpSpec(op.name, options | checked(typing.get_type_hints(op.inputs), stored, f"{path}: "), str(path))
     arguments = saved.read_arguments(spec, op)
     first = tensors(arguments)[0]

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kexp.cli.models.extract import targets_of
 from kexp.errors import KexpError
 from kexp.models.extraction import Extracted
 from kexp.models.reintegration import Searched
 from kexp.records import Candidate, Note, Proposed, ShapeResult
 from kexp.tracking import Store, StoredRun, find_run
 from kexp.tracking.lookup import stored_runs
+from kexp.workflows.extract import targets_of
 
 
 def find_extraction(store: Store, which: str) -> StoredRun:

@@ -1,14 +1,15 @@
 import os
 from pathlib import Path
 
-from kexp.cli.locks import device_lock
 from kexp.records import DeviceSpec
+from kexp.workflows.locks import device_lock
+from kexp.workflows.outcome import silent
 
 TAKE = """
 import signal, sys
-from kexp.cli.locks import device_lock
+from kexp.workflows.locks import device_lock
 from kexp.records import DeviceSpec
-with device_lock(DeviceSpec(sys.argv[1])):
+with device_lock(DeviceSpec(sys.argv[1]), lambda notice: print(notice.text)):
     print("taken")
     signal.pause()
 """
@@ -26,5 +27,5 @@ def test_a_second_command_waits_for_the_device_until_the_first_is_gone(python):
 
 def test_a_card_is_locked_under_its_outside_name_and_may_be_locked_again(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    with device_lock(DeviceSpec("cuda", index=1)), device_lock(DeviceSpec("cuda", index=1)):
+    with device_lock(DeviceSpec("cuda", index=1), silent), device_lock(DeviceSpec("cuda", index=1), silent):
         assert (Path(os.environ["KEXP_LOCK_DIR"]) / "kexp-cuda-3.lock").exists()

@@ -3,12 +3,13 @@
 import torch
 
 from kexp import devices
-from kexp.cli.launch import read_option
-from kexp.cli.schema import CommonConfig, typed
 from kexp.devices import host
 from kexp.devices.cuda import card_count
 from kexp.errors import KexpError
 from kexp.records import DeviceSpec
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.defaults import read_option
+from kexp.workflows.config.schema import CommonConfig
 
 MAX_THREADS = 1024
 

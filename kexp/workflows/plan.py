@@ -2,17 +2,17 @@
 
 import math
 
-from kexp.cli.devices import device_spec
-from kexp.cli.launch import read_option
-from kexp.cli.schema import FamilyConfig, HypothesisConfig, OptimizeConfig
-from kexp.cli.session import gate_of
-from kexp.cli.workloads import workloads
 from kexp.errors import KexpError
 from kexp.kernels import BASELINES, FAMILIES
 from kexp.records import DeviceSpec
 from kexp.search.hypothesis import KINDS
 from kexp.search.search import SearchPlan
 from kexp.user import kernels
+from kexp.workflows.config.defaults import read_option
+from kexp.workflows.config.devices import device_spec
+from kexp.workflows.config.schema import FamilyConfig, HypothesisConfig, OptimizeConfig
+from kexp.workflows.config.workloads import workloads
+from kexp.workflows.session import gate_of
 
 MAX_BUDGET = 1000
 

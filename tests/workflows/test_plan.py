@@ -4,11 +4,12 @@ import torch
 from omegaconf import OmegaConf
 
 from kexp import ops
-from kexp.cli.plan import plan_of
-from kexp.cli.schema import OptimizeConfig, typed
-from kexp.cli.usage import CONF
 from kexp.errors import KexpError
 from kexp.gates import GATES
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.defaults import CONF
+from kexp.workflows.config.schema import OptimizeConfig
+from kexp.workflows.plan import plan_of
 
 BUILT_IN = sorted({path.stem for path in (CONF / "op").glob("*.yaml")} - {"file"})
 

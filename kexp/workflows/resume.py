@@ -1,7 +1,7 @@
 """Lets `optimize` go on from a run of the same configuration that was killed."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -33,8 +33,13 @@ def resumable_search(run: Run, plan: SearchPlan, bench: Bench, study: Study, res
             f"Resuming run {killed[0].id}, which was killed. {taken}, and its {study.spent} confirmations still count "
             "against the error budget; resume=false starts afresh."
         )
-    for record in search(plan, bench, study, partial(Resumed, earlier)):
-        if run.manifest.tags.get("attempts_spent") != str(study.spent):  # stored before any sample can be seen
+    yield from tagging_attempts(run, study, search(plan, bench, study, partial(Resumed, earlier)))
+
+
+def tagging_attempts(run: Run, study: Study, stream: Iterable[Record]) -> Iterator[Record]:
+    """Stores the confirmations begun before any of their samples can be seen, so that a kill never refunds one."""
+    for record in stream:
+        if run.manifest.tags.get("attempts_spent") != str(study.spent):
             run.tag("attempts_spent", study.spent)
         yield record
 

@@ -1,10 +1,9 @@
 """What every measuring command starts with: a recorded run, and a bench whose environment is in that record."""
 
-import dataclasses
 import platform
 import shlex
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,14 +13,15 @@ from kexp import devices
 from kexp.bench import jobs
 from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed, Limits
-from kexp.cli.console import terminal
-from kexp.cli.locks import device_lock
-from kexp.cli.schema import CommonConfig, Group, typed
 from kexp.errors import KexpError
 from kexp.gates import GATES, Gate
-from kexp.records import DeviceSpec, Workload, shape_text
+from kexp.records import DeviceSpec, Record, Workload, shape_text
 from kexp.runtime import native
 from kexp.tracking import Run, Store, start_run
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.schema import CommonConfig, Group
+from kexp.workflows.locks import device_lock
+from kexp.workflows.outcome import Report
 
 
 def store_of(config: CommonConfig) -> Store:
@@ -50,7 +50,7 @@ def workload_params(workloads: Sequence[Workload]) -> dict[str, Any]:
 
 @contextmanager
 def session(
-    command: str, name: str, config: CommonConfig, device: DeviceSpec, params: Mapping[str, Any]
+    command: str, name: str, config: CommonConfig, device: DeviceSpec, params: Mapping[str, Any], report: Report
 ) -> Iterator[tuple[Run, Bench]]:
     limits = Limits(**vars(config.limits))
     if not (limits.timeout_s > 0 and (limits.memory_gib is None or limits.memory_gib > 0)):
@@ -58,9 +58,9 @@ def session(
     settings = {"device": device.kind, "threads": device.threads, "cache": device.cache, "seed": config.seed}
     settings |= {"triton_interpreter": True} if devices.interprets_triton() else {}
     with (
-        device_lock(device),  # held throughout, since building and logging disturb another's timing too
+        device_lock(device, report),  # held throughout, since building and logging disturb another's timing too
         Bench(device, limits) as bench,  # its workers' parent loads while MLflow does
-        start_run(store_of(config), command, name, dataclasses.asdict(config), {**params, **settings}) as run,
+        start_run(store_of(config), command, name, config.as_stored(), {**params, **settings}) as run,
     ):
         bench.attach(run.sources, run.folder / "workers.log")
         try:
@@ -69,8 +69,16 @@ def session(
             yield run, bench
         except JobFailed as failed:
             raise KexpError(f"A worker failed outside any candidate: {failed.reason}. See {bench.log}.") from None
-    if run.table_link:
-        terminal().print(f"All runs: {run.table_link}")
+
+
+def follow(run: Run, stream: Iterable[Record], report: Report) -> list[Record]:
+    """Stores and reports each record before it asks for the next, so a source is stored before any of it runs."""
+    records = []
+    for record in stream:
+        run.add(record)
+        report(record)
+        records.append(record)
+    return records
 
 
 def _versions() -> dict[str, str]:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import itertools
-import re
-import shlex
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,13 +11,6 @@ from typing import Any, TypeVar
 
 from kexp import ops
 from kexp.bench.bench import Bench
-from kexp.cli.arguments import quoted
-from kexp.cli.devices import device_spec
-from kexp.cli.launch import overridden
-from kexp.cli.models.schema import ServingConfig
-from kexp.cli.schema import checked
-from kexp.cli.session import session
-from kexp.cli.workloads import parse_shapes
 from kexp.errors import KexpError
 from kexp.models import inputs
 from kexp.models.scenario import ModelSpec, Phase, Scenario
@@ -27,7 +18,12 @@ from kexp.models.sources.loading import SOURCES
 from kexp.models.text import read_requests
 from kexp.records import DeviceSpec
 from kexp.tracking import Run, StoredRun
-from kexp.tracking.store import without_passwords
+from kexp.workflows.config.conversion import checked
+from kexp.workflows.config.devices import device_spec
+from kexp.workflows.config.schema import ServingConfig
+from kexp.workflows.config.workloads import parse_shapes
+from kexp.workflows.outcome import Report
+from kexp.workflows.session import session
 
 C = TypeVar("C", bound=ServingConfig)
 
@@ -46,33 +42,19 @@ class ModelSession:
 
 
 def given(config: ServingConfig, key: str) -> bool:
-    """Whether the command line sets the key, or one inside it."""
+    """Whether the user set the key, or one inside it."""
     value = getattr(config, key)
-    return overridden(key) or (isinstance(value, dict) and any(overridden(f"{key}.{part}") for part in value))
+    return key in config.given or (isinstance(value, dict) and any(f"{key}.{part}" in config.given for part in value))
 
 
 def inherit(config: C, earlier: StoredRun) -> C:
-    """The earlier stage's settings hold, except those that the command line gives."""
+    """The earlier stage's settings hold, except those that the user gave."""
     kept = {key: earlier.config[key] for key in INHERITED if not given(config, key)}
-    if overridden("shape") or inputs.holds_tensors(config.inputs):
+    if "shape" in config.given or inputs.holds_tensors(config.inputs):
         kept |= {key: None for key in ("batch", "seq", "shape") if key in kept}
-    elif overridden("batch") or overridden("seq"):
+    elif "batch" in config.given or "seq" in config.given:
         kept["shape"] = None
     return dataclasses.replace(config, **kept)
-
-
-def override(key: str, text: str) -> str:
-    return f"{key}={text}" if re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII) else quoted(key, text)
-
-
-def next_command(config: ServingConfig, command: str, *overrides: str) -> str:
-    """It logs where this one does. An address with a password is not printed."""
-    uri, experiment = config.tracking.uri, config.tracking.experiment
-    tracking = (
-        [override("tracking.uri", uri)] if uri and overridden("tracking.uri") and uri == without_passwords(uri) else []
-    )
-    tracking += [override("tracking.experiment", experiment)] if overridden("tracking.experiment") else []
-    return shlex.join(["python", "-m", f"kexp.{command}", *overrides, *tracking])
 
 
 def anchored(config: C) -> C:
@@ -90,9 +72,9 @@ def anchored(config: C) -> C:
 def model_device(config: ServingConfig) -> DeviceSpec:
     """With the allocator that a service would have, unless another is asked for."""
     device = device_spec(config)
-    if device.cache == "cold" and overridden("cache"):
+    if device.cache == "cold" and "cache" in config.given:
         raise KexpError("cache=cold is for single ops. A model is timed as it is served, so leave it out.")
-    return device if overridden("device.allocator") else dataclasses.replace(device, allocator="default")
+    return device if "device.allocator" in config.given else dataclasses.replace(device, allocator="default")
 
 
 def scenarios_of(config: ServingConfig) -> list[Scenario]:
@@ -116,10 +98,12 @@ def model_name(config: ServingConfig) -> str:
 
 
 @contextmanager
-def model_session(command: str, config: ServingConfig, params: Mapping[str, Any]) -> Iterator[ModelSession]:
+def model_session(
+    command: str, config: ServingConfig, params: Mapping[str, Any], report: Report
+) -> Iterator[ModelSession]:
     asked, device, name = scenarios_of(config), model_device(config), model_name(config)
     own = {"model": name, "workload": config.workload, "dtype": config.dtype}
-    with session(command, f"{command} {name}", config, device, own | dict(params)) as (run, bench):
+    with session(command, f"{command} {name}", config, device, own | dict(params), report) as (run, bench):
         scenarios = tuple(bench.run(inputs.resolve, asked))
         run.describe({"shape": ", ".join(scenario.name for scenario in scenarios)})
         yield ModelSession(run, bench, scenarios)

@@ -1,0 +1,164 @@
+"""The types of the configuration. Defaults are defined in `conf/` alone."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+Group = dict[str, Any]  # its keys depend on the option chosen, and are checked against what that option takes
+
+
+@dataclass
+class LimitsConfig:
+    timeout_s: float
+    memory_gib: float | None
+
+
+@dataclass
+class TrackingConfig:
+    uri: str | None
+    experiment: str
+    sweep: str | None
+
+
+@dataclass
+class Config:
+    # The dotted keys that the user set. They win over a value from a file of inputs or an earlier run; defaults do not.
+    given: frozenset[str] = field(default=frozenset(), kw_only=True, metadata={"is_key": False})
+
+    def as_stored(self) -> dict[str, Any]:
+        """The keys and their values, which a run stores and `resume` compares."""
+        return {key: value for key, value in asdict(self).items() if key != "given"}
+
+
+@dataclass
+class CommonConfig(Config):
+    device: Group
+    threads: int | None
+    tf32: bool
+    cache: str | None
+    seed: int
+    json: str | None
+    limits: LimitsConfig
+    tracking: TrackingConfig
+
+
+@dataclass
+class WorkloadConfig(CommonConfig):
+    op: Group
+    shape: Any
+    dtype: str
+    level: str
+
+
+@dataclass
+class FamilyConfig:
+    name: str
+    budget: int | None
+
+
+@dataclass
+class HypothesisConfig:
+    kind: str | None
+    statement: str | None
+    predicted_speedup: float | None
+
+
+@dataclass
+class OptimizeConfig(WorkloadConfig):
+    gate: Group
+    family: FamilyConfig
+    baselines: list[str]
+    hypothesis: HypothesisConfig
+    resume: bool
+    candidate: str | None
+    study: str | None
+    max_memory_rise: float | None
+
+
+@dataclass
+class CheckConfig(WorkloadConfig):
+    candidate: str | None
+    case: str | None
+
+
+@dataclass
+class ControlsConfig:
+    decisions: int
+    gains: list[float]
+    planted_decisions: int
+    load: bool
+
+
+@dataclass
+class CalibrateConfig(WorkloadConfig):
+    gate: Group
+    calibrate: ControlsConfig
+
+
+@dataclass
+class ReplayConfig(CommonConfig):
+    run: str
+
+
+@dataclass
+class RooflineConfig(CommonConfig):
+    run: str | None
+    refresh: bool
+    ncu: bool
+
+
+@dataclass
+class ServingConfig(CommonConfig):
+    model: Group
+    batch: Any
+    seq: Any
+    shape: Any
+    inputs: str | None
+    workload: str
+    new_tokens: int
+    dtype: str
+
+
+@dataclass
+class SuppliedConfig:
+    path: str | None
+    unit: str | None
+    decimal: str | None
+
+
+@dataclass
+class ProfileConfig(ServingConfig):
+    top: int
+    supplied: SuppliedConfig
+
+
+@dataclass
+class SearchConfig:
+    targets: int
+    min_share: float
+    max_call_ms: float
+    budget: int
+
+
+@dataclass
+class ExtractConfig(ServingConfig):
+    run: str
+    search: SearchConfig
+
+
+@dataclass
+class VerdictConfig(ServingConfig):
+    gate: Group
+    baselines: list[str]
+    rewrites: str
+    pack: bool
+
+
+@dataclass
+class ReintegrateConfig(VerdictConfig):
+    run: str
+
+
+@dataclass
+class TuneConfig(VerdictConfig):
+    search: SearchConfig
+    resume: bool

@@ -1,0 +1,51 @@
+"""Searches for a faster kernel, stores each record in the run, and bundles what was promoted."""
+
+import itertools
+
+from kexp.search.bundling import write_bundle
+from kexp.search.outcome import result_fields
+from kexp.search.search import SearchPlan
+from kexp.search.study import Study, open_study
+from kexp.tracking.calibrations import calibration_notes
+from kexp.workflows import studies
+from kexp.workflows.check import with_replays
+from kexp.workflows.config.schema import OptimizeConfig
+from kexp.workflows.outcome import Outcome, Report, silent
+from kexp.workflows.plan import plan_of
+from kexp.workflows.plots.roofline import plot_run
+from kexp.workflows.resume import resumable_search
+from kexp.workflows.session import follow, gate_params, session, store_of, workload_params
+
+
+def optimize(config: OptimizeConfig, report: Report = silent) -> Outcome:
+    plan = plan_of(config)
+    with open_study(store_of(config).root / "studies", config.study) as study:
+        study.insist(studies.subject(plan))
+        return _optimize(config, plan, study, report)
+
+
+def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study, report: Report) -> Outcome:
+    params = workload_params(plan.workloads) | gate_params(plan.gate) | {"family": config.family.name}
+    params |= {"family": " ".join(plan.families), "candidate": config.candidate} if config.candidate else {}
+    params |= {"study": config.study} if config.study else {}
+    with session("optimize", f"{params['op']} {params['shape']}", config, plan.device, params, report) as (run, bench):
+        study.insist(studies.machine(run.params))
+        study.save()
+        for asked in (plan.device, *plan.workloads):  # what `replay` starts from
+            run.add(asked)
+        steps = resumable_search(run, plan, bench, study, config.resume)
+        records = follow(run, itertools.chain(calibration_notes(run, plan.device, plan.gate), steps), report)
+
+        fields, bundle = result_fields(records), None
+        if fields["decision"] == "promoted":
+            bundle = run.folder / "bundle"
+            winners = [(workload, study.incumbents.get(workload.shape)) for workload in plan.workloads]
+            evidence = {"run_id": run.id, "environment": run.params, "shapes": fields["shapes"]}
+            write_bundle(bundle, plan.device, winners, evidence)
+            study.bundle = str(bundle)
+            study.save()
+        fields["candidates"] = with_replays(fields["candidates"], records, config, run.sources)
+        fields["study"] = studies.study_fields(study)
+        plot_run(run.folder / "roofline.svg", records, plan.workloads[0].dtype)
+        result = run.finish(fields | {"bundle": bundle, "calibration": run.manifest.tags["calibration"]})
+    return Outcome(run, result, records)

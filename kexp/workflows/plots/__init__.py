@@ -1,0 +1,1 @@
+"""The plots that workflows store with their runs."""

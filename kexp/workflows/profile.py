@@ -1,0 +1,66 @@
+"""Ranks a model's targets by measured time, or a table's rows by supplied time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from kexp.errors import KexpError
+from kexp.models import profile as jobs
+from kexp.models.scenario import Scenario
+from kexp.models.supplied import Ranking, rank_supplied
+from kexp.records import Hotspot, shape_text
+from kexp.tracking import start_run
+from kexp.workflows.config.schema import ProfileConfig, ServingConfig
+from kexp.workflows.outcome import Outcome, Report, silent
+from kexp.workflows.serving import anchored, given, model_session
+from kexp.workflows.session import store_of
+
+
+@dataclass(frozen=True)
+class ScenarioProfiled:
+    scenario: Scenario
+    wall_ns: float
+    hotspots: Sequence[Hotspot]
+
+
+@dataclass(frozen=True)
+class SuppliedOutcome(Outcome):
+    ranking: Ranking
+
+
+def profile(config: ProfileConfig, report: Report = silent) -> Outcome:
+    if config.top < 1:
+        raise KexpError(f"top is {config.top}; give 1 or more.")
+    if config.supplied.path:
+        return _rank_table(config, Path(config.supplied.path).expanduser())
+    return profile_model(anchored(config), report)
+
+
+def profile_model(config: ServingConfig, report: Report) -> Outcome:
+    with model_session("profile", config, {}, report) as served:
+        run, records, shapes = served.run, [], []
+        for scenario in served.scenarios:
+            profiled = served.bench.run(jobs.profile, scenario)
+            run.add(profiled)
+            records.append(profiled)
+            trace = run.folder / f"trace-{shape_text(scenario.shape)}.json"
+            served.bench.run(jobs.write_trace, scenario, trace)
+            wall_ns = median(profiled.wall.samples_ns)
+            report(ScenarioProfiled(scenario, wall_ns, profiled.hotspots))
+            named = {"shape": shape_text(scenario.shape), "phase": scenario.phase}
+            shapes.append(named | {"wall_ns": wall_ns, "targets": profiled.hotspots, "trace": trace})
+        return Outcome(run, run.finish({"source": "measured", "shapes": shapes}), records)
+
+
+def _rank_table(config: ProfileConfig, path: Path) -> SuppliedOutcome:
+    if given(config, "model"):
+        raise KexpError("Supplied durations are never mixed with measured ones. Give either supplied.path or model.")
+    ranking = rank_supplied(path, config.supplied.unit, config.supplied.decimal)
+    params = {"source": "supplied", "table": path.name}
+    with start_run(store_of(config), "profile", f"supplied {path.name}", config.as_stored(), params) as run:
+        rows = [
+            {key: getattr(each, key) for key in ("label", "time_ns", "share", "calls")} for each in ranking.hotspots
+        ]
+        result = run.finish({"source": "supplied", "column": ranking.column, "targets": rows})
+    return SuppliedOutcome(run, result, [], ranking)

@@ -1,0 +1,133 @@
+"""Gathers the promoted kernels, judges the model with them, and bundles it if it is promoted."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kexp import compiler
+from kexp.errors import KexpError
+from kexp.models.accuracy.verify import ordinary_error
+from kexp.models.baselines import BASELINES
+from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
+from kexp.models.scenario import Scenario
+from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE
+from kexp.models.timing import ModelSettings
+from kexp.models.variants import Choice
+from kexp.notation import ratio
+from kexp.records import Note, Record, ShapeResult, shape_text
+from kexp.search.outcome import result_fields
+from kexp.search.study import Study
+from kexp.tracking import StoredRun
+from kexp.workflows.config.schema import ReintegrateConfig, VerdictConfig
+from kexp.workflows.gathering import find_extraction, searches
+from kexp.workflows.outcome import Outcome, Report, silent
+from kexp.workflows.resume import tagging_attempts
+from kexp.workflows.serving import ModelSession, anchored, given, inherit, model_session
+from kexp.workflows.session import follow, gate_of, gate_params, store_of
+
+# Relative L2 against eager. Eager itself rounds after every op in the short types, which a fused kernel does not.
+TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2, "float16": 4e-3}
+
+
+@dataclass(frozen=True)
+class ReintegrationStarted:
+    scenarios: tuple[Scenario, ...]
+
+
+@dataclass(frozen=True)
+class ReintegrateOutcome(Outcome):
+    plan: ModelPlan
+    choice: Choice | None  # the variant that was put through the gate
+
+
+def reintegrate(config: ReintegrateConfig, report: Report = silent) -> ReintegrateOutcome:
+    """Given a model and no run, it tries the default kernels."""
+    extracted = None
+    if "run" in config.given or not given(config, "model"):
+        extracted = find_extraction(store_of(config), config.run)
+        config = inherit(config, extracted)
+    with model_session("reintegrate", anchored(config), verdict_params(config), report) as served:
+        return judge(served, config, extracted, Study(), report)
+
+
+def verdict_params(config: VerdictConfig) -> dict[str, Any]:
+    if unknown := [name for name in config.baselines if name not in BASELINES]:
+        raise KexpError(f"baselines names {unknown[0]!r}; for a model, choose from {', '.join(BASELINES)}.")
+    if config.rewrites not in GATINGS:
+        raise KexpError(f"rewrites is {config.rewrites!r}; choose one of {', '.join(GATINGS)}.")
+    return gate_params(gate_of(config.gate)) | {"rewrites": config.rewrites, "pack": config.pack}
+
+
+def judge(
+    served: ModelSession, config: VerdictConfig, extracted: StoredRun | None, study: Study, report: Report
+) -> ReintegrateOutcome:
+    """Reintegrates, and finishes the run."""
+    run, settings = served.run, ModelSettings(TOLERANCES[config.dtype], config.pack)
+    found = list(searches(run.store, extracted)) if extracted else []
+    if extracted:
+        run.tag("extract", extracted.id)
+    searched, gate = [each for each in found if isinstance(each, Searched)], gate_of(config.gate)
+    plan = ModelPlan(served.scenarios, searched, gate, settings, config.baselines, config.rewrites, config.seed)
+    reintegration = Reintegration(plan, served.bench, study)
+    notes = [each for each in found if isinstance(each, Note)]
+    report(ReintegrationStarted(plan.scenarios))
+    records = follow(run, tagging_attempts(run, study, itertools.chain(notes, reintegration.run())), report)
+
+    choice = reintegration.choice
+    fields, bundle = _fields(plan, records, choice), None
+    if choice and fields["decision"] == "promoted":
+        bundle = run.folder / "bundle"
+        evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "rewrites", "left_out")}
+        compiler.write_bundle(bundle, choice.candidate, {"run_id": run.id, "environment": run.params} | evidence)
+    return ReintegrateOutcome(run, run.finish(fields | {"bundle": bundle}), records, plan, choice)
+
+
+def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -> dict[str, Any]:
+    fields, results = result_fields(records), [record for record in records if isinstance(record, ShapeResult)]
+    for shape, scenario in zip(fields["shapes"], plan.scenarios, strict=True):
+        shape["phase"] = scenario.phase
+    slower = slower_at(results, plan.gate.threshold)
+    if fields["decision"] == "promoted" and slower:
+        fields["decision"] = "rejected"
+        where = ", ".join(shape_text(result.shape) for result in slower)
+        summary = f"Rejected: the model gains at some sizes, but is slower at {where}. Tune the others on their own."
+    else:
+        summary = _summary(fields, results)
+    checks = choice.checks if choice else ()
+    return fields | {
+        "summary": summary,
+        "checked": "the model's outputs in inference, against eager's",
+        "error": ordinary_error(checks) if checks else None,
+        "tolerance": plan.settings.tolerance,
+        "checks": [dataclasses.asdict(check) for check in checks],
+        "kernels": _kernels(choice) if choice else [],
+        "rewrites": choice.variant.rewrites if choice else [],
+        "left_out": choice.variant.left_out if choice else [],
+    }
+
+
+def _summary(fields: dict[str, Any], results: Sequence[ShapeResult]) -> str:
+    reason = next(result.reason for result in results if result.decision == fields["decision"])
+    speed = ", ".join(f"{ratio(interval)} {name}" for name, interval in (fields["speedup"] or {}).items())
+    if fields["decision"] == "promoted":
+        return f"Promoted: the whole model was measured at {speed}."
+    if fields["decision"] == "inconclusive":
+        return f"Inconclusive, so there is no bundle: {reason}."
+    if speed or reason == NOTHING_TO_REPLACE:
+        return f"Kernels cannot help here: {f'with them the model was measured at {speed}' if speed else reason}."
+    return f"Rejected, since no variant of the model was valid: {reason}."
+
+
+def _kernels(choice: Choice) -> list[dict[str, Any]]:
+    """Those that were seen to run."""
+    labels = dict.fromkeys(label for check in choice.checks for label in check.kernel_calls)
+    return [
+        {
+            "label": label,
+            "tuned": tuned.sha256 if (tuned := choice.variant.kernels.get(label)) else None,
+            "calls": sum(check.kernel_calls.get(label, 0) for check in choice.checks),
+        }
+        for label in labels
+    ]

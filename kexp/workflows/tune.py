@@ -1,0 +1,84 @@
+"""Profile, extract, optimize, reintegrate. Each stage before the last is a run of its own; the last is this run."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from kexp.errors import KexpError
+from kexp.models.extraction import Extracted
+from kexp.records import Note
+from kexp.search.study import Study
+from kexp.tracking import Run, StoredRun, find_run
+from kexp.workflows.config.defaults import configure
+from kexp.workflows.config.schema import OptimizeConfig, TuneConfig
+from kexp.workflows.extract import check_search, extract_targets, search_keys, targets_of, worth_searching
+from kexp.workflows.optimize import optimize
+from kexp.workflows.outcome import Notice, Outcome, Report, silent
+from kexp.workflows.profile import profile_model
+from kexp.workflows.reintegrate import ReintegrateOutcome, judge, verdict_params
+from kexp.workflows.resume import killed_before, still_holds
+from kexp.workflows.serving import anchored, model_session
+
+SHARED = ("tf32", "seed", "limits", "tracking", "gate", "resume")  # the keys that each search takes over
+
+
+@dataclass(frozen=True)
+class StageStarted:
+    title: str
+    kept_from: str | None = None  # the id of the run that has done it already
+
+
+def tune(config: TuneConfig, report: Report = silent) -> ReintegrateOutcome:
+    """The `Outcome` of each earlier stage is reported as that stage ends."""
+    check_search(config.search)
+    config = anchored(config)
+    with model_session("tune", config, verdict_params(config), report) as served:
+        run = served.run
+        served.bench.retire()  # its worker holds the model, and each stage has a bench of its own
+        study = _resume(run, report) if config.resume else Study()
+        _stage(run, "profile", partial(profile_model, config), report)
+        extracted = _stage(run, "extract", partial(extract_targets, config, config.search), report)
+        assert extracted.result is not None
+        for number, target in enumerate(worth_searching(targets_of(extracted.result), config.search), 1):
+            search = partial(optimize, search_config(target, config))
+            try:
+                _stage(run, f"optimize_{number}", search, report, f"optimize {target.label}")
+            except KexpError as error:
+                run.add(note := Note(f"{target.label} is not searched: {error}"))
+                report(Notice(note.text))
+        report(StageStarted("reintegrate"))
+        return judge(served, config, extracted, study, report)
+
+
+def _resume(run: Run, report: Report) -> Study:
+    """Takes over the stages that a killed run finished, and the error budget that it spent."""
+    killed = killed_before(run)
+    if not killed:
+        return Study()
+    run.tag("resumes", killed[0].id)
+    report(Notice(f"Resuming run {killed[0].id}, which was killed; resume=false starts afresh."))
+    finished = [
+        {key: value for key, value in each.manifest.tags.items() if key.startswith("stage.")}
+        for each in killed
+        if still_holds(each, run)
+    ]
+    for key, value in max(finished, key=len, default={}).items():
+        run.tag(key, value)
+    return Study(max(int(each.manifest.tags.get("attempts_spent", 0)) for each in killed))
+
+
+def _stage(run: Run, name: str, workflow: Callable[[Report], Outcome], report: Report, title: str = "") -> StoredRun:
+    earlier = run.manifest.tags.get(f"stage.{name}")
+    report(StageStarted(title or name, earlier))
+    if not earlier:
+        outcome = workflow(report)
+        run.tag(f"stage.{name}", outcome.run.id)
+        report(outcome)
+    return find_run(run.store, run.manifest.tags[f"stage.{name}"])
+
+
+def search_config(target: Extracted, config: TuneConfig) -> OptimizeConfig:
+    """That of the command that `extract` prints, with this run's gate, limits and tracking."""
+    search = configure(OptimizeConfig, search_keys(target, config, config.search))
+    return dataclasses.replace(search, **{key: getattr(config, key) for key in SHARED})

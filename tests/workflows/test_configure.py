@@ -1,0 +1,63 @@
+import shlex
+
+import hydra
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from kexp.cli.models.next_command import next_command
+from kexp.errors import KexpError
+from kexp.models.extraction import Extracted
+from kexp.workflows.config import schema
+from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.defaults import CONF, configure, options_of
+from kexp.workflows.config.overrides import quoted
+from kexp.workflows.extract import search_keys
+from kexp.workflows.tune import search_config
+
+COMMANDS = ("optimize", "check", "calibrate", "replay", "roofline", "profile", "extract", "reintegrate", "tune")
+
+
+def composed(command, *overrides):
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        values = OmegaConf.to_container(hydra.compose(command, list(overrides)), resolve=True)
+    return typed(getattr(schema, f"{command.capitalize()}Config"), values)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_defaults_are_those_that_hydra_composes(command):
+    wanted = composed(command)
+    assert configure(type(wanted), {}) == wanted
+
+
+@pytest.mark.parametrize("group", ["op", "device", "gate", "family"])
+def test_each_option_of_a_group_is_what_hydra_composes(group):
+    for option in options_of(group):
+        config = configure(schema.OptimizeConfig, {group: option, "gate.threshold": 0.5})
+        assert config.as_stored() == composed("optimize", f"{group}={option}", "gate.threshold=0.5").as_stored()
+        assert config.given == {group, "gate.threshold"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"op": "sofmax"}, "There is no op=sofmax"), ({"sead": 1}, "Did you mean seed"), ({"seed": "x"}, "type int")],
+)
+def test_a_bad_key_or_value_is_refused_by_name(keys, message):
+    with pytest.raises(KexpError, match=message):
+        configure(schema.CheckConfig, keys)
+
+
+def test_tune_searches_with_the_config_of_the_command_that_extract_prints():
+    config = configure(schema.TuneConfig, {"device": "cpu", "threads": 1, "tf32": True})
+    target = Extracted("linear", (), {}, op="linear", inputs="/a b/1.pt")
+    words = shlex.split(next_command(config, "optimize", search_keys(target, config, config.search)))
+    assert words[3:] == [
+        *("op=linear", "op.inputs='/a b/1.pt'", "device=cpu", "tf32=true", "threads=1"),
+        *("family=cpp", "family.budget=4", "baselines=[eager]"),
+    ]
+    assert search_config(target, config).as_stored() == composed("optimize", *words[3:]).as_stored()
+
+
+@pytest.mark.parametrize("text", ["", "a, b", "it's", "a\\b", "a\\", "a\\\\'b", '"\\"', "é=\\\n"])
+def test_hydra_reads_quoted_text_as_it_was(text):
+    assert OverridesParser.create().parse_override(quoted("key", text)).value() == text
