@@ -154,3 +154,12 @@ def test_a_killed_tune_resumes_and_a_model_that_cannot_gain_gets_no_bundle(pytho
     assert f"extract: kept from run {extracted}" in output and "Kernels cannot help here" in output
     result = json.loads((workdir / "result.json").read_text())
     assert (result["decision"], result["bundle"]) == ("rejected", None)
+
+
+@needs_compiler
+@pytest.mark.full
+def test_tune_in_bfloat16_searches_in_bfloat16(python, workdir):
+    words = [*SMALL, *ONE_SEARCH, "dtype=bfloat16", "baselines=[eager]", "rewrites=none"]
+    output = finish(python("-c", PROMOTING, "tune", *words))
+    searched = find_run(Store(workdir / "mlruns"), "last", "optimize")
+    assert searched.params["dtype"] == "bfloat16" and "== optimize" in output

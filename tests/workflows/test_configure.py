@@ -2,6 +2,7 @@ import shlex
 
 import hydra
 import pytest
+import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
@@ -13,6 +14,7 @@ from kexp.workflows.config.conversion import typed
 from kexp.workflows.config.defaults import CONF, configure, options_of
 from kexp.workflows.config.overrides import quoted
 from kexp.workflows.extract import search_keys
+from kexp.workflows.plan import plan_of
 from kexp.workflows.tune import search_config
 
 COMMANDS = ("optimize", "check", "calibrate", "replay", "roofline", "profile", "extract", "reintegrate", "tune")
@@ -56,6 +58,14 @@ def test_tune_searches_with_the_config_of_the_command_that_extract_prints():
         *("family=cpp", "family.budget=4", "baselines=[eager]"),
     ]
     assert search_config(target, config).as_stored() == composed("optimize", *words[3:]).as_stored()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_tune_searches_in_the_dtype_that_the_model_runs_in(tmp_path, dtype):
+    torch.save({"x": torch.ones(4, 8, dtype=getattr(torch, dtype))}, tmp_path / "1.pt")
+    config = configure(schema.TuneConfig, {"device": "cpu", "dtype": dtype})
+    target = Extracted("softmax", (), {}, op="softmax", inputs=str(tmp_path / "1.pt"))
+    assert [workload.dtype for workload in plan_of(search_config(target, config)).workloads] == [dtype]
 
 
 @pytest.mark.parametrize("text", ["", "a, b", "it's", "a\\b", "a\\", "a\\\\'b", '"\\"', "é=\\\n"])
