@@ -249,6 +249,14 @@ class ShapeResult:
     p95_ns: dict[str, float] = field(default_factory=dict)  # by arm, where single calls were timed
 
 
+@dataclass(frozen=True)
+class FinalVerdict:
+    """The decision on a whole model, from the `ShapeResult` of each size."""
+
+    decision: Decision
+    slower_at: tuple[Shape, ...] = ()  # the sizes that veto a promotion at the others
+
+
 # What a profile finds
 
 
@@ -317,4 +325,17 @@ class Control:
     elapsed_s: float
 
 
-Record = Note | Ceilings | Proposed | Trial | Measured | Decided | ShapeResult | Profiled | Protocol | Planted | Control
+Record = (
+    Note
+    | Ceilings
+    | Proposed
+    | Trial
+    | Measured
+    | Decided
+    | ShapeResult
+    | FinalVerdict
+    | Profiled
+    | Protocol
+    | Planted
+    | Control
+)

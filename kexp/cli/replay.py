@@ -35,7 +35,8 @@ def _show_verdicts(verdicts: Sequence[Mapping[str, Any]]) -> None:
     differing = [each for each in verdicts if each["stored"] != each["recomputed"]]
     for each in differing:
         key, recomputed = "shape" if "shape" in each else "gain", each["recomputed"] or "no verdict"
-        problem = f"At {key} {each[key]} the run says {each['stored']}, but its samples now give {recomputed}."
+        where = "For the whole model" if each[key] == "all" else f"At {key} {each[key]}"
+        problem = f"{where} the run says {each['stored']}, but its samples now give {recomputed}."
         terminal().print(problem, style="bold red")
     agreeing = len(verdicts) - len(differing)
     terminal().print(f"The stored samples give the stored verdict in {agreeing} of {len(verdicts)} decisions.")

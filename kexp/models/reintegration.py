@@ -17,6 +17,7 @@ from kexp.models.stages import ModelStages
 from kexp.models.timing import ModelSettings
 from kexp.models.variants import Choice
 from kexp.records import Candidate, Decided, Hypothesis, Note, Proposed, Record, Replicate, ShapeResult, Verdict
+from kexp.search.outcome import final_verdict
 from kexp.search.search import Steps
 from kexp.search.stages import ArmFailed, blame
 from kexp.search.study import Study
@@ -72,6 +73,7 @@ class Reintegration:
                 for each in plan.scenarios
             ]
         yield from results
+        yield final_verdict(results, plan.gate.threshold)
 
     def claim(self, scenario: Scenario) -> Hypothesis:
         """Amdahl's law over the promoted kernels. It knows nothing of rewrites, default kernels or saved overhead."""
@@ -136,9 +138,3 @@ class Reintegration:
                     raise
                 yield Note(f"The baseline {failed.arm} is left out at {scenario.name}: {failed}.")
                 del arms[failed.arm]
-
-
-def slower_at(results: Sequence[ShapeResult], threshold: float) -> list[ShapeResult]:
-    """The sizes at which the model measured slower. One bundle serves all sizes, so any of them bars it."""
-    doubtful = [each for each in results if each.decision != "promoted"]
-    return [each for each in doubtful if each.speedup and each.speedup["eager"].estimate * (1 + threshold) < 1]

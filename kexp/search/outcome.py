@@ -4,11 +4,24 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kexp.gates.statistics import pooled
-from kexp.records import Decision, Interval, Note, Proposed, Record, ShapeResult, Trial, shape_text
+from kexp.records import Decision, FinalVerdict, Interval, Note, Proposed, Record, ShapeResult, Trial, shape_text
 
 
 def overall_decision(decisions: Iterable[Decision]) -> Decision:
     return min(decisions, key=("promoted", "inconclusive", "rejected").index)
+
+
+def final_verdict(results: Sequence[ShapeResult], threshold: float) -> FinalVerdict:
+    """One bundle handles all of a model's sizes, so any size at which it measured slower vetoes it."""
+    decision = overall_decision(result.decision for result in results)
+    slower = tuple(result.shape for result in results if _is_slower(result, threshold))
+    return FinalVerdict("rejected", slower) if decision == "promoted" and slower else FinalVerdict(decision)
+
+
+def _is_slower(result: ShapeResult, threshold: float) -> bool:
+    if result.decision == "promoted" or not result.speedup:
+        return False
+    return result.speedup["eager"].estimate * (1 + threshold) < 1
 
 
 def overall_speedup(speedups: Iterable[dict[str, Interval] | None]) -> dict[str, Interval] | None:
@@ -33,8 +46,9 @@ def candidate_fields(records: Sequence[Record]) -> list[dict[str, Any]]:
 
 def result_fields(records: Sequence[Record]) -> dict[str, Any]:
     shapes = [record for record in records if isinstance(record, ShapeResult)]
+    final = [record.decision for record in records if isinstance(record, FinalVerdict)]
     return {
-        "decision": overall_decision(result.decision for result in shapes),
+        "decision": overall_decision(final or (result.decision for result in shapes)),
         "speedup": overall_speedup(result.speedup for result in shapes),
         "shapes": [vars(result) | {"shape": shape_text(result.shape)} for result in shapes],
         "candidates": candidate_fields(records),

@@ -1,5 +1,6 @@
 """Searches that start from an earlier run's records: one goes on where that stopped, the other checks it anew."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from kexp.bench.bench import Bench
@@ -8,6 +9,7 @@ from kexp.records import (
     Candidate,
     Control,
     Decided,
+    FinalVerdict,
     Hypothesis,
     Measured,
     Proposed,
@@ -19,6 +21,7 @@ from kexp.records import (
     Workload,
 )
 from kexp.search.checking import check_candidates
+from kexp.search.outcome import final_verdict
 from kexp.search.search import SearchPlan, ShapeSearch, Steps
 from kexp.search.study import Study
 
@@ -116,3 +119,16 @@ def recomputed_verdicts(gate: Gate, records: Sequence[Record]) -> Iterator[tuple
         if isinstance(record, Decided | Control):
             yield record, gate.judge(replicates, record.attempt if isinstance(record, Decided) else 1)
         replicates = []
+
+
+def recomputed_final_verdict(gate: Gate, records: Sequence[Record]) -> FinalVerdict:
+    """From the reported speedups, and from the decision that each size's samples give now."""
+    recomputed = recomputed_verdicts(gate, records)
+    verdicts = {record.shape: verdict for record, verdict in recomputed if isinstance(record, Decided)}
+    results = []
+    for result in (record for record in records if isinstance(record, ShapeResult)):
+        if result.speedup:  # else it was never timed to the end, and its samples decide nothing
+            verdict = verdicts.get(result.shape)
+            result = dataclasses.replace(result, decision=verdict.decision if verdict else "inconclusive")
+        results.append(result)
+    return final_verdict(results, gate.threshold)

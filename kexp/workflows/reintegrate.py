@@ -10,13 +10,12 @@ from kexp import compiler
 from kexp.errors import KexpError
 from kexp.models.accuracy.verify import ordinary_error
 from kexp.models.baselines import BASELINES
-from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
+from kexp.models.reintegration import ModelPlan, Reintegration, Searched
 from kexp.models.scenario import Scenario
-from kexp.models.selection import GATINGS, NOTHING_TO_REPLACE
+from kexp.models.selection import GATINGS
 from kexp.models.timing import ModelSettings
 from kexp.models.variants import Choice
-from kexp.notation import ratio
-from kexp.records import Note, Record, ShapeResult, shape_text
+from kexp.records import Note, Record
 from kexp.search.outcome import result_fields
 from kexp.search.study import Study
 from kexp.tracking import StoredRun
@@ -26,6 +25,7 @@ from kexp.workflows.outcome import Outcome, Report, silent
 from kexp.workflows.resume import tagging_attempts
 from kexp.workflows.serving import ModelSession, anchored, given, inherit, model_session
 from kexp.workflows.session import follow, gate_of, gate_params, store_of
+from kexp.workflows.summary import summary
 
 # Relative L2 against eager. Eager itself rounds after every op in the short types, which a fused kernel does not.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2, "float16": 4e-3}
@@ -85,19 +85,12 @@ def judge(
 
 
 def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -> dict[str, Any]:
-    fields, results = result_fields(records), [record for record in records if isinstance(record, ShapeResult)]
+    fields = result_fields(records)
     for shape, scenario in zip(fields["shapes"], plan.scenarios, strict=True):
         shape["phase"] = scenario.phase
-    slower = slower_at(results, plan.gate.threshold)
-    if fields["decision"] == "promoted" and slower:
-        fields["decision"] = "rejected"
-        where = ", ".join(shape_text(result.shape) for result in slower)
-        summary = f"Rejected: the model gains at some sizes, but is slower at {where}. Tune the others on their own."
-    else:
-        summary = _summary(fields, results)
     checks = choice.checks if choice else ()
     return fields | {
-        "summary": summary,
+        "summary": summary(records),
         "checked": "the model's outputs in inference, against eager's",
         "error": ordinary_error(checks) if checks else None,
         "tolerance": plan.settings.tolerance,
@@ -106,18 +99,6 @@ def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -
         "rewrites": choice.variant.rewrites if choice else [],
         "left_out": choice.variant.left_out if choice else [],
     }
-
-
-def _summary(fields: dict[str, Any], results: Sequence[ShapeResult]) -> str:
-    reason = next(result.reason for result in results if result.decision == fields["decision"])
-    speed = ", ".join(f"{ratio(interval)} {name}" for name, interval in (fields["speedup"] or {}).items())
-    if fields["decision"] == "promoted":
-        return f"Promoted: the whole model was measured at {speed}."
-    if fields["decision"] == "inconclusive":
-        return f"Inconclusive, so there is no bundle: {reason}."
-    if speed or reason == NOTHING_TO_REPLACE:
-        return f"Kernels cannot help here: {f'with them the model was measured at {speed}' if speed else reason}."
-    return f"Rejected, since no variant of the model was valid: {reason}."
 
 
 def _kernels(choice: Choice) -> list[dict[str, Any]]:

@@ -9,9 +9,9 @@ from typing import Any
 from kexp.errors import KexpError
 from kexp.gates import Gate
 from kexp.notation import ratio
-from kexp.records import Decided, DeviceSpec, Proposed, Record, ShapeResult, Trial, Workload, shape_text
+from kexp.records import Decided, DeviceSpec, FinalVerdict, Proposed, Record, ShapeResult, Trial, Workload, shape_text
 from kexp.search.outcome import candidate_fields, result_fields
-from kexp.search.repeat import Replayed, checked_again, recomputed_verdicts
+from kexp.search.repeat import Replayed, checked_again, recomputed_final_verdict, recomputed_verdicts
 from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
 from kexp.tracking import StoredRun, find_run, start_run
@@ -97,6 +97,9 @@ def _recompute(gate: Gate, earlier: Sequence[Record]) -> list[dict[str, Any]]:
         key, value = ("shape", shape_text(record.shape)) if isinstance(record, Decided) else ("gain", record.gain)
         stored, recomputed = record.verdict.decision, verdict and verdict.decision
         verdicts.append({key: value, "stored": stored, "recomputed": recomputed})
+    for final in (record for record in earlier if isinstance(record, FinalVerdict)):
+        recomputed = recomputed_final_verdict(gate, earlier).decision
+        verdicts.append({"shape": "all", "stored": final.decision, "recomputed": recomputed})
     return verdicts
 
 

@@ -32,12 +32,12 @@ ONE_SEARCH = ["search.targets=1", "search.budget=1", "search.min_share=0", "sear
 # The real command under a gate that promotes at once, so that no outcome depends on the clock.
 PROMOTING = """
 import runpy, sys
-from kexp.workflows import reintegrate
+from kexp.search import outcome
 from kexp.gates import SequentialGate
 from kexp.records import Verdict
 
 SequentialGate.judge = lambda gate, replicates, attempt: Verdict("promoted", "scripted", 1) if replicates else None
-reintegrate.slower_at = lambda results, threshold: []
+outcome._is_slower = lambda result, threshold: False
 runpy.run_module("kexp." + sys.argv.pop(1), run_name="__main__")
 """
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from kexp.errors import KexpError
-from kexp.records import Control, Decided, Measured, OpSpec, Workload
+from kexp.records import Control, Decided, FinalVerdict, Interval, Measured, OpSpec, ShapeResult, Workload
 from kexp.search.repeat import recomputed_verdicts
 from kexp.tracking import Store, find_run, inputs, start_run
 from kexp.tracking.integrity import check_sources
-from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.defaults import configure
 from kexp.workflows.config.schema import ReplayConfig
 from kexp.workflows.replay import replay
 from kexp.workflows.session import gate_of
@@ -79,10 +79,26 @@ def test_each_verdict_of_a_calibration_is_recomputed_from_its_own_samples(stored
         for record in (*records, unfounded):
             run.add(record)
     monkeypatch.chdir(workdir)
-    settings = {field.name: stored.config.get(field.name, run.id) for field in dataclasses.fields(ReplayConfig)}
-    del settings["given"]
-    verdicts = replay(typed(ReplayConfig, settings)).result["verdicts"]
+    verdicts = replay(configure(ReplayConfig, {"run": run.id})).result["verdicts"]
     assert [(each["gain"], each["recomputed"]) for each in verdicts] == [(0.1, "promoted"), (0.1, None)]
+
+
+@pytest.mark.parametrize(
+    ("other_speedup", "keeps_samples", "recomputed"),
+    [(1.0, True, "promoted"), (0.5, True, "rejected"), (1.0, False, "inconclusive")],
+)
+def test_a_models_final_verdict_is_audited(stored, workdir, monkeypatch, other_speedup, keeps_samples, recomputed):
+    records = stored.records()
+    (won,) = (record for record in records if isinstance(record, ShapeResult))
+    speedup = {"eager": Interval(other_speedup, other_speedup, other_speedup)}
+    other = dataclasses.replace(won, shape=(1, 1), decision="inconclusive", speedup=speedup)
+    with start_run(Store(workdir / "mlruns"), "tune", "name", stored.config, {}) as run:
+        for record in (*records, other, FinalVerdict("promoted")):
+            if keeps_samples or not isinstance(record, Measured):
+                run.add(record)
+    monkeypatch.chdir(workdir)
+    verdicts = replay(configure(ReplayConfig, {"run": run.id})).result["verdicts"]
+    assert verdicts[-1] == {"shape": "all", "stored": "promoted", "recomputed": recomputed}
 
 
 @pytest.mark.parametrize("pattern", ["sources/*/source/fast.py", "records.jsonl"])

@@ -12,11 +12,14 @@ from kexp.gates import SequentialGate
 from kexp.models import inputs, timing, variants
 from kexp.models.accuracy.verify import verify
 from kexp.models.baselines import baseline
-from kexp.models.reintegration import ModelPlan, Reintegration, Searched, slower_at
+from kexp.models.reintegration import ModelPlan, Reintegration, Searched
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.selection import NOTHING_TO_REPLACE
-from kexp.records import Candidate, Note, Proposed, Replicate, ShapeResult, Timing
+from kexp.records import Candidate, FinalVerdict, Note, Proposed, Replicate, ShapeResult, Timing
+from kexp.search.outcome import result_fields
+from kexp.search.repeat import recomputed_final_verdict
 from kexp.search.study import Study
+from kexp.workflows.summary import summary
 
 TINY = ModelSpec("tiny", {"layers": 1, "width": 32})
 TERMS = timing.ModelSettings(1e-5, pack=True)
@@ -204,10 +207,16 @@ def test_a_model_whose_kernels_never_ran_is_not_even_timed(reintegrate):
     assert (choice, result.decision, result.reason, result.speedup) == (None, "rejected", NOTHING_TO_REPLACE, None)
 
 
-def test_a_size_at_which_the_model_is_slower_is_found(reintegrate):
-    *_, results = reintegrate(lambda name, scenario: 10 if name == "eager" else scenario.seq, sizes=(8, 10, 12))
+def test_a_size_at_which_the_model_is_slower_vetoes_the_promotion(reintegrate):
+    _, records, results = reintegrate(lambda name, scenario: 10 if name == "eager" else scenario.seq, sizes=(8, 10, 12))
     assert [result.decision for result in results] == ["promoted", "rejected", "rejected"]
-    assert [result.shape for result in slower_at(results, GATE.threshold)] == [(1, 12)]
+    assert records[-1] == FinalVerdict("rejected", ((1, 12),)) == recomputed_final_verdict(GATE, records)
+    assert result_fields(records)["decision"] == "rejected" and "slower at 1x12." in summary(records)
+
+
+def test_a_size_that_only_ties_vetoes_nothing(reintegrate):
+    _, records, _ = reintegrate(lambda name, scenario: 10 if name == "eager" else scenario.seq, sizes=(8, 10))
+    assert records[-1] == FinalVerdict("promoted") == recomputed_final_verdict(GATE, records)
 
 
 def test_a_baseline_that_cannot_run_says_why(reintegrate, monkeypatch):

@@ -1,0 +1,26 @@
+"""The sentence that a model's run ends with."""
+
+from collections.abc import Sequence
+
+from kexp.models.selection import NOTHING_TO_REPLACE
+from kexp.notation import ratio
+from kexp.records import FinalVerdict, Record, ShapeResult, shape_text
+from kexp.search.outcome import overall_speedup
+
+
+def summary(records: Sequence[Record]) -> str:
+    verdict = next(record for record in records if isinstance(record, FinalVerdict))
+    if verdict.slower_at:
+        where = ", ".join(map(shape_text, verdict.slower_at))
+        return f"Rejected: the model gains at some sizes, but is slower at {where}. Tune the others on their own."
+    results = [record for record in records if isinstance(record, ShapeResult)]
+    speedup = overall_speedup(result.speedup for result in results) or {}
+    reason = next(result.reason for result in results if result.decision == verdict.decision)
+    speed = ", ".join(f"{ratio(interval)} {name}" for name, interval in speedup.items())
+    if verdict.decision == "promoted":
+        return f"Promoted: the whole model was measured at {speed}."
+    if verdict.decision == "inconclusive":
+        return f"Inconclusive, so there is no bundle: {reason}."
+    if speed or reason == NOTHING_TO_REPLACE:
+        return f"Kernels cannot help here: {f'with them the model was measured at {speed}' if speed else reason}."
+    return f"Rejected, since no variant of the model was valid: {reason}."
