@@ -12,6 +12,7 @@ from rich.table import Table
 
 from kexp.notation import duration, ratio
 from kexp.records import Candidate, Measured, Note, Proposed, Record, ShapeResult, Trial, shape_text
+from kexp.search.outcome import interval_caveat
 from kexp.tracking import Run
 from kexp.workflows.outcome import Notice
 
@@ -91,6 +92,12 @@ def show_results(records: Sequence[Record]) -> None:
             f"The predicted {claim.predicted_speedup:.2f}x {outcome}."
         )
         console.print(_sentence(result, candidates), style=f"bold {COLOURS[result.decision]}")
+        show_caveat(result)
+
+
+def show_caveat(result: ShapeResult) -> None:
+    if caveat := interval_caveat([result.decision], result.speedup):
+        terminal().print(caveat, style="yellow")
 
 
 def _table(result: ShapeResult, best: str) -> Table:

@@ -1,6 +1,6 @@
 """From a search's records to the fields of its result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kexp.gates.statistics import pooled
@@ -32,6 +32,23 @@ def overall_speedup(speedups: Iterable[dict[str, Interval] | None]) -> dict[str,
     return {name: pooled([each[name] for each in timed]) for name in timed[0] if all(name in each for each in timed)}
 
 
+def interval_caveat(decisions: Sequence[Decision], speedup: Mapping[str, Interval] | None) -> str:
+    """Why a promotion holds beside an interval that shows no gain, or "". `speedup` covers the shapes so decided."""
+    unclear = [name for name, interval in (speedup or {}).items() if round(interval.low, 2) <= 1]  # as it is printed
+    if "promoted" not in decisions:
+        return ""
+    sentences = []
+    if "eager" in unclear:
+        pooled_in = ", and it includes shapes that were not promoted" if set(decisions) != {"promoted"} else ""
+        sentences.append(
+            "The interval over eager does not show a gain by itself: it is the whole range of a few later replicates, "
+            f"which one slow replicate widens{pooled_in}. The gate decided on separate replicates."
+        )
+    if others := [name for name in unclear if name != "eager"]:
+        sentences.append(f"No gain is shown over {' or '.join(others)}, which the gate does not decide against.")
+    return " ".join(sentences)
+
+
 def candidate_fields(records: Sequence[Record]) -> list[dict[str, Any]]:
     """One entry per candidate and shape. A fault found while timing replaces the earlier trial."""
     proposed = {r.candidate.sha256: r.candidate for r in records if isinstance(r, Proposed)}
@@ -42,6 +59,13 @@ def candidate_fields(records: Sequence[Record]) -> list[dict[str, Any]]:
         | {"shape": shape_text(trial.shape)}
         for trial in trials.values()
     ]
+
+
+def caveat_notes(records: Sequence[Record]) -> Iterator[Note]:
+    """For the stored report, which shows each shape's decision beside its intervals."""
+    for result in (record for record in records if isinstance(record, ShapeResult)):
+        if caveat := interval_caveat([result.decision], result.speedup):
+            yield Note(f"At {shape_text(result.shape)}: {caveat}")
 
 
 def result_fields(records: Sequence[Record]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import itertools
 
 from kexp.search.bundling import write_bundle
-from kexp.search.outcome import result_fields
+from kexp.search.outcome import caveat_notes, result_fields
 from kexp.search.search import SearchPlan
 from kexp.search.study import Study, open_study
 from kexp.tracking.calibrations import calibration_notes
@@ -35,6 +35,7 @@ def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study, report: Re
             run.add(asked)
         steps = resumable_search(run, plan, bench, study, config.resume)
         records = follow(run, itertools.chain(calibration_notes(run, plan.device, plan.gate), steps), report)
+        records += follow(run, caveat_notes(records), silent)  # a terminal shows them beside the verdict
 
         fields, bundle = result_fields(records), None
         if fields["decision"] == "promoted":

@@ -16,7 +16,7 @@ from kexp.models.selection import GATINGS
 from kexp.models.timing import ModelSettings
 from kexp.models.variants import Choice
 from kexp.records import Note, Record
-from kexp.search.outcome import result_fields
+from kexp.search.outcome import caveat_notes, result_fields
 from kexp.search.study import Study
 from kexp.tracking import StoredRun
 from kexp.workflows.config.schema import ReintegrateConfig, VerdictConfig
@@ -74,6 +74,7 @@ def judge(
     notes = [each for each in found if isinstance(each, Note)]
     report(ReintegrationStarted(plan.scenarios))
     records = follow(run, tagging_attempts(run, study, itertools.chain(notes, reintegration.run())), report)
+    records += follow(run, caveat_notes(records), silent)  # a terminal shows them beside the verdict
 
     choice = reintegration.choice
     fields, bundle = _fields(plan, records, choice), None

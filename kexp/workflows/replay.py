@@ -10,7 +10,7 @@ from kexp.errors import KexpError
 from kexp.gates import Gate
 from kexp.notation import ratio
 from kexp.records import Decided, DeviceSpec, FinalVerdict, Proposed, Record, ShapeResult, Trial, Workload, shape_text
-from kexp.search.outcome import candidate_fields, result_fields
+from kexp.search.outcome import candidate_fields, caveat_notes, result_fields
 from kexp.search.repeat import Replayed, checked_again, recomputed_final_verdict, recomputed_verdicts
 from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
@@ -74,6 +74,7 @@ def _run_again(
         else:
             steps = (record for each in workloads for record in checked_again(earlier, bench, each, config.seed))
         records = follow(run, steps, report)
+        records += follow(run, caveat_notes(records), silent)
         differences = {
             "environment": _differences(stored.params, run.params),
             "result": _differences(_outcomes(earlier), _outcomes(records)),

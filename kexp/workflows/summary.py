@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kexp.models.selection import NOTHING_TO_REPLACE
 from kexp.notation import ratio
 from kexp.records import FinalVerdict, Record, ShapeResult, shape_text
-from kexp.search.outcome import overall_speedup
+from kexp.search.outcome import interval_caveat, overall_speedup
 
 
 def summary(records: Sequence[Record]) -> str:
@@ -18,7 +18,8 @@ def summary(records: Sequence[Record]) -> str:
     reason = next(result.reason for result in results if result.decision == verdict.decision)
     speed = ", ".join(f"{ratio(interval)} {name}" for name, interval in speedup.items())
     if verdict.decision == "promoted":
-        return f"Promoted: the whole model was measured at {speed}."
+        caveat = interval_caveat([result.decision for result in results], speedup)
+        return f"Promoted: the whole model was measured at {speed}. {caveat}".rstrip()
     if verdict.decision == "inconclusive":
         return f"Inconclusive, so there is no bundle: {reason}."
     if speed or reason == NOTHING_TO_REPLACE:

@@ -27,8 +27,9 @@ def command(config):
         case "waiting":
             print("waiting")
             signal.pause()
-    speedup = {"eager": {"estimate": 2.0, "low": 1.5, "high": 2.5}}
+    speedup = {"eager": {"estimate": 2.0, "low": 0.9 if config.dtype == "noisy" else 1.5, "high": 2.5}}
     result = {"run_id": "1234", "decision": "promoted", "speedup": speedup, "passed": config.dtype != "wrong"}
+    result["shapes"] = [{"decision": "promoted"}]
     return result | {"leaked": leaked, "config": config.as_stored(), "given": sorted(config.given)}
 
 launch("optimize", OptimizeConfig, command)
@@ -118,6 +119,11 @@ def test_a_sweep_outlives_its_failing_jobs_and_ends_with_one_table(run, workdir)
     assert [result["leaked"] for result in results] == [False, False]
     assert {result["config"]["tracking"]["sweep"] for result in results} == {table.parent.name}
     assert {path.name for path in workdir.iterdir()} == {"mlruns", "r.json"}
+
+
+def test_a_sweep_explains_a_promotion_whose_interval_holds_1(run):
+    _, output = run("-m", "dtype=float32,noisy")
+    assert "Job 1: The interval over eager" in output and "Job 0: The interval" not in output
 
 
 @pytest.mark.parametrize(("values", "status"), [("float32,float16", 0), ("wrong,float32", 3)])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich import box
 from rich.table import Table
 
-from kexp.cli.console import duration, ratio, terminal
+from kexp.cli.console import duration, ratio, show_caveat, terminal
 from kexp.models.extraction import Extracted
 from kexp.models.scenario import Scenario
 from kexp.models.supplied import Ranking
@@ -122,3 +122,4 @@ def show_result(scenario: Scenario, result: ShapeResult) -> None:
     projected, measured = result.hypothesis.predicted_speedup, result.speedup["eager"].estimate
     projection = f"; projected from the promoted kernels alone, {projected:.2f}x" if projected != 1 else ""
     console.print(f"Measured {measured:.2f}x{projection}. {result.decision.capitalize()}: {result.reason}.")
+    show_caveat(result)

@@ -1,0 +1,44 @@
+import pytest
+
+from kexp.cli.console import show_results
+from kexp.cli.models.tables import show_result
+from kexp.models.scenario import ModelSpec, Scenario
+from kexp.records import Candidate, Hypothesis, Interval, Proposed, ShapeResult
+from kexp.search.outcome import caveat_notes, final_verdict
+from kexp.workflows.summary import summary
+
+KERNEL = Candidate("cpp", "best", {})
+CLEAR, WIDE = Interval(1.13, 1.05, 1.28), Interval(1.13, 0.95, 1.28)
+
+
+def measured(decision, shape=(1, 8), **speedup):
+    figures = {name: dict.fromkeys(["candidate", *speedup], 1) for name in ("time_ns", "p95_ns", "peak_bytes")}
+    return ShapeResult(shape, decision, "why", Hypothesis("compute", "", 1, True), KERNEL.sha256, speedup, **figures)
+
+
+def summary_of(*results):
+    return summary([*results, final_verdict(results, 0.01)])
+
+
+@pytest.mark.parametrize(
+    ("result", "explanation"),
+    [
+        (measured("promoted", eager=WIDE), "The gate decided on separate replicates"),
+        (measured("promoted", eager=Interval(1.1, 1.004, 1.2)), "The gate decided on separate replicates"),
+        (measured("promoted", eager=CLEAR, compile=WIDE), "over compile, which the gate does not decide against"),
+        (measured("promoted", eager=CLEAR), None),
+        (measured("inconclusive", eager=WIDE), None),
+    ],
+)
+def test_a_promotion_beside_an_interval_that_holds_1_says_why_wherever_it_is_shown(result, explanation, capsys):
+    show_results([Proposed(result.shape, KERNEL), result])
+    of_an_op = capsys.readouterr().out
+    show_result(Scenario(ModelSpec("tiny", {})), result)
+    stored = " ".join(note.text for note in caveat_notes([result]))
+    for text in (of_an_op, capsys.readouterr().out, summary_of(result), stored):
+        assert explanation in text if explanation else "gate" not in text
+
+
+def test_an_interval_that_pools_sizes_with_no_gain_says_so():
+    tied = measured("rejected", (8, 8), eager=Interval(1, 0.8, 1.1))
+    assert "includes shapes that were not promoted" in summary_of(measured("promoted", eager=CLEAR), tied)
