@@ -50,6 +50,13 @@ def generate(context: WorkerContext, scenarios: tuple[Scenario, ...], variant: V
     return dataclasses.replace(candidate, name=variant.name)
 
 
+def graph_breaks(context: WorkerContext, scenarios: tuple[Scenario, ...]) -> dict[str, str]:
+    """Why a module could not be traced on the calls that are timed, by its path. The model's own path is ""."""
+    device = context.device.torch_device
+    plays = [partial(traced_form(each).play, call=inputs.sample(each, device)) for each in scenarios]
+    return compiler.find_regions(load(scenarios[0].model, device).module, plays).refused
+
+
 @lru_cache(maxsize=1)
 def _traced(scenarios: tuple[Scenario, ...], device: torch.device) -> compiler.Regions:
     """A forward is written for each kind of call that is seen, so a service's usual kinds are shown too."""

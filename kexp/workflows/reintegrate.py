@@ -14,7 +14,7 @@ from kexp.models.reintegration import ModelPlan, Reintegration, Searched
 from kexp.models.scenario import Scenario
 from kexp.models.selection import GATINGS
 from kexp.models.timing import ModelSettings
-from kexp.models.variants import Choice
+from kexp.models.variants import Choice, graph_breaks
 from kexp.records import Note, Record
 from kexp.search.outcome import caveat_notes, result_fields
 from kexp.search.study import Study
@@ -78,6 +78,7 @@ def judge(
 
     choice = reintegration.choice
     fields, bundle = _fields(plan, records, choice), None
+    fields["summary"] = summary(records, lambda: served.bench.run(graph_breaks, plan.scenarios))
     if choice and fields["decision"] == "promoted":
         bundle = run.folder / "bundle"
         evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "rewrites", "left_out")}
@@ -91,7 +92,6 @@ def _fields(plan: ModelPlan, records: Sequence[Record], choice: Choice | None) -
         shape["phase"] = scenario.phase
     checks = choice.checks if choice else ()
     return fields | {
-        "summary": summary(records),
         "checked": "the model's outputs in inference, against eager's",
         "error": ordinary_error(checks) if checks else None,
         "tolerance": plan.settings.tolerance,

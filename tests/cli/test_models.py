@@ -55,6 +55,25 @@ Run.tag = tag
 runpy.run_module("kexp.tune", run_name="__main__")
 """
 
+PADDED_ENCODER = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding)
+
+def get_inputs():
+    return [torch.randn(2, 8, 32), torch.arange(8) >= torch.tensor([[8], [5]])]
+
+def get_init_inputs():
+    return []
+"""
+
 
 def config(*overrides):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
@@ -163,3 +182,13 @@ def test_tune_in_bfloat16_searches_in_bfloat16(python, workdir):
     output = finish(python("-c", PROMOTING, "tune", *words))
     searched = find_run(Store(workdir / "mlruns"), "last", "optimize")
     assert searched.params["dtype"] == "bfloat16" and "== optimize" in output
+
+
+@pytest.mark.full
+def test_a_model_that_cannot_be_traced_is_told_so(python, workdir):
+    (workdir / "encoder.py").write_text(PADDED_ENCODER)
+    words = ["model=file", "model.path=encoder.py", "device=cpu", "threads=1", "baselines=[eager]", "json=result.json"]
+    output = finish(python("-m", "kexp.reintegrate", *words))
+    result = json.loads((workdir / "result.json").read_text())
+    assert result["decision"] == "rejected" and result["summary"] in output and "cannot help" not in output
+    assert "could not be traced" in result["summary"] and "encoder (it reads computed values" in result["summary"]

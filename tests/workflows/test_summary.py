@@ -16,8 +16,8 @@ def measured(decision, shape=(1, 8), **speedup):
     return ShapeResult(shape, decision, "why", Hypothesis("compute", "", 1, True), KERNEL.sha256, speedup, **figures)
 
 
-def summary_of(*results):
-    return summary([*results, final_verdict(results, 0.01)])
+def summary_of(*results, graph_breaks=()):
+    return summary([*results, final_verdict(results, 0.01)], lambda: dict(graph_breaks))
 
 
 @pytest.mark.parametrize(
@@ -42,3 +42,10 @@ def test_a_promotion_beside_an_interval_that_holds_1_says_why_wherever_it_is_sho
 def test_an_interval_that_pools_sizes_with_no_gain_says_so():
     tied = measured("rejected", (8, 8), eager=Interval(1, 0.8, 1.1))
     assert "includes shapes that were not promoted" in summary_of(measured("promoted", eager=CLEAR), tied)
+
+
+def test_kernels_are_said_not_to_help_only_where_the_whole_model_was_traced():
+    tied = measured("rejected", eager=Interval(1, 0.9, 1.1))
+    assert summary_of(tied).startswith("Kernels cannot help here")
+    text = summary_of(tied, graph_breaks={f"layers.{number}": "it prints" for number in range(5)})
+    assert "cannot help" not in text and "layers.2 (it prints), and 2 more" in text and "1.00x [0.90, 1.10]" in text
