@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
-from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -73,14 +72,12 @@ def _run_hydra(name: str, job: Callable[[DictConfig], None], sweep: Sweep) -> No
     for path in shadowed(arguments.config_dir) if arguments.config_dir else []:
         raise KexpError(f"{path} would be ignored, because kexp has a file of that name. Rename it.")
     own = [quoted("hydra.sweep.dir", str(sweep.folder))] if arguments.sweeps else []
+    sys.argv[1:] = [*own, *arguments.overrides, *arguments.flags]  # Hydra reads its arguments nowhere else
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises what it would print
+    # Python 3.14 checks help texts as they are added, and one of Hydra's is not a string.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
-        with (
-            mock.patch.object(sys, "argv", [sys.argv[0], *own, *arguments.overrides, *arguments.flags]),
-            mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # Hydra then raises what it would print
-            # Python 3.14 checks help texts as they are added, and one of Hydra's is not a string.
-            mock.patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True),
-        ):
-            hydra.main(version_base="1.3", config_path=str(CONF), config_name=name)(job)()
+        hydra.main(version_base="1.3", config_path=str(CONF), config_name=name)(job)()
     except KexpError:
         raise
     except SystemExit as ended:
