@@ -21,7 +21,7 @@ def main(config: CheckConfig) -> dict[str, Any]:
 def _show(entries: Sequence[dict[str, Any]], passed: bool) -> None:
     console = terminal()
     for entry in (entry for entry in entries if entry["status"] == "valid"):
-        used = f"at worst it used {entry['budget_used']:.0%} of the error budget"
+        used = f"at worst it used {entry['budget_used']:.0%} of the tolerance"
         console.print(f"  file/{entry['name']} valid at {entry['shape']}: {entry['reason']}; {used}")
         if entry["not_covered"]:
             console.print(f"    not covered, so left to eager: {', '.join(entry['not_covered'])}", style="yellow")

@@ -31,7 +31,7 @@ def resumable_search(run: Run, plan: SearchPlan, bench: Bench, study: Study, res
         taken = "Its finished trials stand" if earlier else "None of its trials can be taken over"
         yield Note(
             f"Resuming run {killed[0].id}, which was killed. {taken}, and its {study.spent} confirmations still count "
-            "against the error budget; resume=false starts afresh."
+            "against the alpha budget; resume=false starts afresh."
         )
     yield from tagging_attempts(run, study, search(plan, bench, study, partial(Resumed, earlier)))
 

@@ -52,7 +52,7 @@ def tune(config: TuneConfig, report: Report = silent) -> ReintegrateOutcome:
 
 
 def _resume(run: Run, report: Report) -> Study:
-    """Takes over the stages that a killed run finished, and the error budget that it spent."""
+    """Takes over the stages that a killed run finished, and the alpha budget that it spent."""
     killed = killed_before(run)
     if not killed:
         return Study()

@@ -429,6 +429,16 @@ def test_applying_fills_no_cached_property(load, tmp_path):
     assert handle.calls[""] == 1
 
 
+def test_guards_do_not_compute_a_weight_that_is_parametrized_later(accelerate, load):
+    model, computed = load("return y").model, []
+    accelerate(model, (x := torch.randn(3, 8),))
+    model(x)
+    torch.nn.utils.parametrize.register_parametrization(model.linear, "weight", squash := torch.nn.Tanh().eval())
+    squash.register_forward_hook(lambda *_: computed.append(1))
+    model(x)
+    assert computed == [1]
+
+
 def test_a_switch_of_gradients_outlasts_the_call(accelerate, load):
     model = load("torch.set_grad_enabled(False)\nreturn y").model.requires_grad_(False)
     handle = accelerate(model, (x := torch.randn(3, 8),))
@@ -445,7 +455,7 @@ def test_an_enum_may_be_returned(accelerate, load):
     assert (file.model(x)[1], handle.calls) == (file.Pool.MAX, {"": 1})
 
 
-def test_a_guard_that_goes_on_failing_is_the_only_one_that_is_evaluated(accelerate, load, monkeypatch):
+def test_a_guard_that_goes_on_failing_spares_the_others(accelerate, load, monkeypatch):
     model = load("self.count + helpers.scale()", "model.count = 0").model
     handle, described = accelerate(model, (x := torch.randn(3, 8),)), []
     model.count = 1
@@ -453,7 +463,8 @@ def test_a_guard_that_goes_on_failing_is_the_only_one_that_is_evaluated(accelera
     monkeypatch.setattr(snapshot, "describe", lambda value: described.append(value) or describe(value))
     model.count = 2
     model(x)
-    assert described == [2]
+    assert described[-1] == 2
+    assert set(described[:-1]) == {model, type(model)}
     model.count = 0
     model(x)
     assert handle.calls[""] == 1

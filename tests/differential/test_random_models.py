@@ -5,6 +5,12 @@ import pytest
 from tests.differential.campaign import Campaign
 
 
+@pytest.mark.full
+def test_seeds_that_once_found_a_fault():
+    campaign = Campaign(lean=False, max_shrunk=0).run([3898, 4825])
+    assert not campaign.groups, campaign.report()
+
+
 @pytest.mark.parametrize(
     ("seeds", "lean"),
     [(range(40), True), pytest.param(range(300), False, marks=pytest.mark.full)],

@@ -62,8 +62,10 @@ class Recording:
         self._from_floats: set[Step] = set()
 
     def close(self) -> None:
-        """Drop the weak references to tensors, which `torch.utils.swap_tensors` rejects."""
+        """Drop the weak references and autograd graphs, which make `torch.utils.swap_tensors` reject a weight."""
         self._tensors.clear()
+        for step in self.steps:
+            step.example = None if step.example is None else step.example.detach()
 
     def add(self, step: Step) -> Step:
         step.site = self.site

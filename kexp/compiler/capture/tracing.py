@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import gc
 import inspect
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,20 @@ def is_decorated(module: nn.Module) -> bool:
 def trace(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], recording: Recording, home: str) -> Trace:
     """Raises `Untraceable`. The module and the arguments are left as they were."""
     _refuse_obstacle(module, [])
-    watcher, tracer, arguments = Watcher(recording), Tracer(recording), by_name(parameters(module), args, kwargs)
+    watcher, tracer = Watcher(recording), Tracer(recording)
+    try:
+        return _trace(watcher, tracer, module, args, kwargs, home)
+    except Untraceable as refusal:
+        traceback.clear_frames(refusal.__traceback__)
+        raise
+    finally:  # left in reference cycles, the arguments and their autograd graphs would outlive the call
+        watcher.watched, watcher.latest, watcher.refusal, tracer.refusal = {}, None, None, None
+
+
+def _trace(
+    watcher: Watcher, tracer: Tracer, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], home: str
+) -> Trace:
+    recording, arguments = watcher.recording, by_name(parameters(module), args, kwargs)
     with torch.inference_mode(False), torch.no_grad():
         with _undone(watcher):
             with watcher.unseen():

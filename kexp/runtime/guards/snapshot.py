@@ -51,7 +51,18 @@ class Guards:
         return f"{path_text(path)} is {now}, and the bundle was made for {expected}"
 
     def only(self, path: AttrPath) -> "Guards":
-        return Guards({path: self.expected[path]}, self.words)
+        """Return that guard, after those on the objects that lead to it."""
+        leading = [(*path[:end], *more) for end in range(len(path)) for more in ((), (("type",),))]
+        return Guards({one: self.expected[one] for one in (*leading, path) if one in self.expected}, self.words)
+
+    def read(self, values: Values) -> dict[AttrPath, Any]:
+        """Stop at an object of another class, whose attributes may run code, as a parametrized weight does."""
+        found = {}
+        for path in self.expected:
+            value = found[path] = values[path]
+            if (path[-1:] == (("type",),) or _is_module(value)) and self.failure(path, value):
+                break
+        return found
 
     def first_failure(self, module: nn.Module) -> str | None:
         """Skips guards that repeat a call, whose results may differ by the time the module runs."""
@@ -66,7 +77,7 @@ class Snapshot:
     def __init__(self, module: nn.Module, guards: Guards) -> None:
         self._values = values = Values(module)
         self._watch, self._queries, self._is_stale = Watch(), list[tuple[AttrPath, Any, Any, str | None]](), False
-        found = {path: values[path] for path in guards.expected}
+        found = guards.read(values)
         self._modules = list(dict.fromkeys([*module.modules(), *(x for x in found.values() if _is_module(x))]))
         self._hooks_made, self._hooks = RemovableHandle.next_id, hook_tables(self._modules[1:])
         self._hooked = any(self._hooks)
