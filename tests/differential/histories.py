@@ -59,6 +59,8 @@ def random_case(seed, lean=False):
     history = _History(rng, program, "torch.bfloat16" if half else "torch.float32")
     cast = [f"model.to({history.dtype})"] if half else []
     setup = [*cast, history.change()] if not lean and rng.random() < 0.05 else cast
+    if any(step.startswith("model.train") for step in setup):  # the compiler refuses a model in training mode
+        setup = [*setup, "model.eval()"]
     traced = history.traced_calls()
     reimport = rng.choice(["random_model", "deployed_model"]) if rng.random() < 0.3 else None
     edits = [rng.choice(program.edits)] if reimport and program.edits and rng.random() < 0.4 else []
