@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kexp.runtime.guards.code import is_library, module_name
+from kexp.runtime.guards.code import is_library, module_name, package
 from kexp.runtime.guards.describe import is_builtin
 from kexp.runtime.guards.snapshot import IMMUTABLE_TYPE
 
@@ -32,10 +32,6 @@ SETTLED_QUERIES = {
     *("get_default_dtype", "is_current_stream_capturing", "is_tensor", "is_storage"),
 }
 QUERY_PREFIXES = ("is_", "get_", "are_", "current_", "device_count")
-
-
-def package(value: Any) -> str:
-    return module_name(value).partition(".")[0].lstrip("_")
 
 
 def is_unfollowed(value: Any) -> bool:

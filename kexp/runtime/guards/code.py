@@ -28,6 +28,10 @@ def module_name(value: Any) -> str:
     return owner.__module__ if isinstance(owner, type) else type(value if owner is None else owner).__module__
 
 
+def package(value: Any) -> str:
+    return module_name(value).partition(".")[0].lstrip("_")
+
+
 def generated_by(code: CodeType) -> str | None:
     """Name the stdlib module that generated this method from a class's fields; such code varies by Python version."""
     if code.co_filename == "<string>" and code.co_qualname.startswith("__create_fn__"):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kexp.runtime.guards.code import LITERALS, generated_by, is_library, module_name
+from kexp.runtime.guards.code import LITERALS, generated_by, is_library, module_name, package
 from kexp.runtime.guards.paths import ABSENT, Raised
 
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
@@ -69,7 +69,7 @@ def describe(value: Any) -> str:
     if cls is FunctionType:
         return _function(value)
     if is_builtin(value):
-        return f"{_library(value)}.{value.__name__}"
+        return f"{package(value)}.{value.__name__}"
     return f"a {cls.__name__}" + (f" of {list(vars(value)['_modules'])}" if isinstance(value, nn.Module) else "")
 
 
@@ -83,10 +83,6 @@ def is_builtin(value: Any) -> bool:
     return inspect.isbuiltin(value) or hasattr(value, "__objclass__")
 
 
-def _library(value: Any) -> str:
-    return module_name(value).partition(".")[0].lstrip("_")
-
-
 def _function(function: FunctionType) -> str:
     """Describe a function by name. One that ran during tracing also has a guard on its code."""
     code = function.__code__
@@ -96,12 +92,12 @@ def _function(function: FunctionType) -> str:
     if not is_library(module_name(function)):
         return f"the function {code.co_qualname}"
     wrapped = "" if function.__name__ == code.co_name else f" around {function.__name__}"
-    return f"{_library(function)}.{code.co_qualname}{wrapped}"
+    return f"{package(function)}.{code.co_qualname}{wrapped}"
 
 
 def _class(cls: type) -> str:
     names = [
-        f"{_library(base)}.{base.__name__}" if is_library(base.__module__) else base.__name__ for base in cls.__mro__
+        f"{package(base)}.{base.__name__}" if is_library(base.__module__) else base.__name__ for base in cls.__mro__
     ]
     added = {
         name

@@ -1,6 +1,5 @@
 """Quickly detects a change in any of many dict entries, containers and attributes. Values are compared by identity."""
 
-import gc
 import itertools
 import operator
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import Any
 
 from torch._C._dynamo.guards import dict_version  # in C++: this does not import Dynamo
 
-from kexp.runtime.guards.paths import ABSENT
+from kexp.runtime.guards.paths import ABSENT, STEPS
 
 
 @dataclass
@@ -41,8 +40,7 @@ class Watch:
         self._table(table).entries[key] = table[key] if key in table else ABSENT  # noqa: SIM401
 
     def class_entry(self, cls: type, name: str) -> None:
-        (table,) = gc.get_referents(vars(cls))  # the dict behind the read-only proxy
-        self.entry(table, name)
+        self.entry(STEPS["proxied"](vars(cls)), name)
 
     def container(self, container: Any) -> None:
         table = self._table(container)
