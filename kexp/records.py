@@ -37,6 +37,7 @@ class Workload:
     level: str = "quick"  # of validation; `full` adds the slow cases
     dispatched: bool = False  # it shares a bundle with other shapes, so each call also pays for choosing a kernel
     model_bytes: int = 0  # of its model's weights, which pass through the caches between two uses of one weight
+    varying: tuple[str, ...] = ()  # the sizes of a problem at whose other values a user's kernel is validated too
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Case:
     layout: str = "contiguous"
     seed: int = 0
     options: dict[str, Any] = field(default_factory=dict)  # these override the op's
+    float32: tuple[str, ...] = ()  # the arguments that are float32 beside a half-precision input
+    sizes: dict[str, int] = field(default_factory=dict)  # these override a problem's
+    optional: bool = False  # the op does not promise such a call, so a kernel may raise; it must not be silently wrong
 
 
 @dataclass(frozen=True)

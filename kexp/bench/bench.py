@@ -13,9 +13,10 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 from kexp import ops
 from kexp.bench import jobs
 from kexp.bench.jobs import Arms
-from kexp.bench.validate import describe
+from kexp.bench.validate import PREPARING, describe
 from kexp.bench.worker import JobFailed, Limits, Worker, Zygote
 from kexp.devices import host
+from kexp.errors import KexpError
 from kexp.records import Candidate, DeviceSpec, Failure, Replicate, Shape, Trial, Workload
 from kexp.runtime import native
 
@@ -90,6 +91,9 @@ class Bench:
         try:
             trial = self.run(jobs.validate, workload, candidate, seed, case)
         except JobFailed as failed:
+            if failed.mark.startswith(PREPARING) and self._fails_alone(workload, seed, case):
+                raise KexpError(f"kexp itself failed while {failed.mark}: {failed.reason}.") from None
+            failed.mark = failed.mark.removeprefix(PREPARING)
             reason = f"{failed.mark}: {failed.reason}" if failed.mark else failed.reason
             running = next((each for each in ops.all_cases(workload, seed) if describe(each) == failed.mark), None)
             failure = failed.failure or Failure(failed.status, failed.reason, running)
@@ -97,6 +101,14 @@ class Bench:
         if trial.status in ("wrong", "build_error") or candidate.family == "file":  # user code may leave state
             self.retire()
         return trial
+
+    def _fails_alone(self, workload: Workload, seed: int, case: str | None) -> bool:
+        """Whether the references fail with no kernel loaded. A kernel that corrupts the heap crashes them too."""
+        try:
+            self.run(jobs.prepare_cases, workload, seed, case)
+        except JobFailed:
+            return True
+        return False
 
     @contextmanager
     def lasting(self, seconds: float) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Finds a wrong cast order in a half-precision kernel.
+"""Finds errors under one ulp that do not average out, in a half-precision kernel: a wrong cast order or rounding mode.
 
 Rounding a factor such as `1 + weight` before use costs under one ulp, which no per-element bound can tell from a
 correct kernel that rounds twice. But that error is the same in every row, whereas rounding the data averages out.
@@ -17,6 +17,11 @@ ONE_ROUNDING = 0.2  # the standard deviation of one rounding
 LEAST_BIAS = 0.3  # rounding a factor gives up to 0.5; rounding data first gives up to 0.22, by a factor just under 1
 STANDARD_ERRORS = 6
 LEAST_COLUMNS = 3
+# In units of the spacing at each value.
+LEAST_DRIFT = 0.35  # a directed rounding gives 0.5
+LEAST_VALUES = 64  # distinct ones; equal values all round the same way
+CLEAR = 0.02  # nearer than this to a tie or to an exact value, the last bits of float32 decide the rounding
+WELL_CONDITIONED = 64  # the most tolerance at which an element's own rounding still shows
 
 
 def check_unbiased(got: torch.Tensor, answer: Answer) -> None:
@@ -43,6 +48,38 @@ def check_unbiased(got: torch.Tensor, answer: Answer) -> None:
             f"{float(wanted[row, column]):.6g}; eager gives {float(eager[row, column]):.6g} "
             f"({int(biased.sum())} of {len(biased)} columns are off)",
         )
+
+
+def check_rounding(got: torch.Tensor, answer: Answer) -> None:
+    """For rows of unequal scale, over which a rounded per-row factor averages out, and a truncating store does not."""
+    if got.dtype not in (torch.bfloat16, torch.float16) or not got.numel():
+        return
+    tensors = (got, answer.eager, answer.reference, answer.allowed.expand(got.shape))
+    width = got.shape[-1] if got.dim() > 1 else 1
+    ours, eager, wanted, allowed = (x.reshape(-1, width)[:MAX_ROWS, :MAX_COLUMNS].double() for x in tensors)
+    info, nearest = torch.finfo(got.dtype), wanted.to(got.dtype).double()
+    spacing = wanted.abs().log2().floor().exp2() * info.eps
+    offset = (wanted - nearest).abs() / spacing
+    clear = (offset > CLEAR) & (offset < 0.5 - CLEAR) & (wanted.abs() > info.tiny) & ours.isfinite()
+    clear &= allowed < WELL_CONDITIONED * spacing
+    if len(nearest[clear].unique()) < LEAST_VALUES:
+        return
+    rows = clear.any(-1)
+    for sign, ways in ((wanted.sign(), ("toward zero", "away from zero")), (1, ("down", "up"))):
+        steps = (((x - nearest) * sign / spacing).clamp(-2, 2).where(clear, math.nan) for x in (ours, eager))
+        drifts, eagers = (step[rows].nanmean(-1) for step in steps)
+        drift = float(drifts.mean())
+        if len(drifts) >= MIN_ROWS / 2:
+            is_sure = abs(drift) > STANDARD_ERRORS * float(drifts.std()) / math.sqrt(len(drifts))
+        else:  # a row's rounded factor also shifts it, but never puts every element on the next number to one side
+            errors = ((ours - wanted) * sign / spacing)[clear] * math.copysign(1, drift)
+            is_sure = len(errors) >= 2 * LEAST_VALUES and bool(((errors > 0) & (errors < 1)).all())
+        if is_sure and min(abs(drift), abs(drift - float(eagers.mean()))) > LEAST_DRIFT:
+            raise Wrong(
+                "rounding",
+                f"it rounds {ways[drift > 0]}, not to nearest: over {int(clear.sum())} elements its output is off by "
+                f"{drift:+.2f} ulp on average, and eager's by {float(eagers.mean()):+.2f}",
+            )
 
 
 def _column_bias(got: torch.Tensor, wanted: torch.Tensor, ulp: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -17,9 +17,11 @@ import torch
 
 from kexp import devices, ops
 from kexp.bench import mutants, settings
+from kexp.bench.calls import tensors
+from kexp.bench.errors import INTERPRETED_BFLOAT16, fault_of, library_traceback
 from kexp.bench.timer import Timer
 from kexp.bench.tolerance import Wrong
-from kexp.bench.validate import Validator, describe, tensors
+from kexp.bench.validate import Validator
 from kexp.devices import preflight
 from kexp.records import Candidate, DeviceSpec, Failure, Replicate, Shape, Trial, Workload
 from kexp.runtime import native, packed
@@ -62,11 +64,11 @@ class WorkerContext:
             self._timer = Timer(workload, self.device, seed, self.mark)
         return self._timer
 
-    def load(self, workload: Workload, candidate: Candidate) -> Kernel:
+    def load(self, workload: Workload, candidate: Candidate, guarded: bool = True) -> Kernel:
         """Load a fresh copy, guarded as in an op's bundle, unless it is a baseline or a model's fused kernel."""
         with _own_extensions(candidate):
             kernel = import_entry(self.sources / candidate.sha256, candidate.entry)
-        if candidate.family == "baseline" or workload.op.name == "fused":
+        if not guarded or candidate.family == "baseline" or workload.op.name == "fused":
             return kernel
         return guard(kernel, ops.DTYPES[workload.dtype], self.device.spec.kind)
 
@@ -109,17 +111,34 @@ def validate(
     context: WorkerContext, workload: Workload, candidate: Candidate, seed: int, case: str | None = None
 ) -> Trial:
     validator, before = context.validator(workload, seed), settings.snapshot()
+    is_users = candidate.family == "file"
     context.mark("loading")
     try:
-        kernel = context.load(workload, candidate)
+        # Its author also calls a kernel outside any bundle, so it meets the mixed dtypes that the guard would decline.
+        kernel = context.load(workload, candidate, guarded=not is_users)
         settings.check_unchanged(before)
     except Wrong as fault:
         failure = Failure(fault.kind, fault.message)
         return Trial(workload.shape, candidate.sha256, "wrong", f"on loading, {fault.message}", failure)
     except Exception as error:
         traceback.print_exc()
-        return Trial(workload.shape, candidate.sha256, "build_error", located(error, MAX_BUILD_MESSAGE))
-    return validator.validate(kernel, candidate.sha256, lambda running: context.mark(describe(running)), case)
+        if (cause := fault_of(error)).kind == "environment":
+            return _unchecked(workload, candidate, cause.message)
+        reason = located(error, MAX_BUILD_MESSAGE) + library_traceback(error)
+        return Trial(workload.shape, candidate.sha256, "build_error", reason)
+    trial = validator.validate(kernel, candidate.sha256, context.mark, case, resized=is_users)
+    is_interpreted = devices.interprets_triton() and any("triton" in text for text in candidate.sources.values())
+    if trial.status == "wrong" and is_interpreted and workload.dtype == "bfloat16":
+        return _unchecked(workload, candidate, INTERPRETED_BFLOAT16)
+    return trial
+
+
+def _unchecked(workload: Workload, candidate: Candidate, reason: str) -> Trial:
+    return Trial(workload.shape, candidate.sha256, "build_error", reason, Failure("environment", reason))
+
+
+def prepare_cases(context: WorkerContext, workload: Workload, seed: int, case: str | None) -> None:
+    context.validator(workload, seed).validate(lambda *arguments: NotImplemented, mark=context.mark, only=case)
 
 
 def blind_spots(context: WorkerContext, workload: Workload, seed: int) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kexp.bench.validate import tensors
+from kexp.bench.calls import tensors
 from kexp.devices.device import Device
 from kexp.ops.op import Arguments
 from kexp.runtime.kernel import Kernel

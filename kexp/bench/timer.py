@@ -12,9 +12,9 @@ import torch
 
 from kexp import ops
 from kexp.bench import settings
+from kexp.bench.calls import check_values, read_outputs, scrub, tensors
 from kexp.bench.placement import Inputs
 from kexp.bench.tolerance import Wrong, answers
-from kexp.bench.validate import check_values, read_outputs, scrub, tensors
 from kexp.devices import host
 from kexp.devices.device import Block, Device
 from kexp.records import Replicate, Timing, Workload

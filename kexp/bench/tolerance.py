@@ -38,7 +38,7 @@ class Wrong(Exception):
 
     @property
     def status(self) -> Status:
-        return "build_error" if self.kind == "environment" else "wrong"
+        return "build_error" if self.kind in ("build", "environment") else "wrong"
 
 
 @dataclass(frozen=True)

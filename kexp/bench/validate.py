@@ -1,7 +1,8 @@
 """Checks a kernel against the float64 reference on every case of its op."""
 
-import math
+import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kexp import ops
 from kexp.bench import oversize, settings
-from kexp.bench.bias import check_unbiased
-from kexp.bench.errors import fault_of
+from kexp.bench.bias import check_rounding, check_unbiased
+from kexp.bench.calls import check_values, plain_outputs, poison, read_outputs, run, scrub, tensors, unchanged
+from kexp.bench.errors import own_fault
 from kexp.bench.tolerance import Answer, Wrong, answers
 from kexp.devices import host
 from kexp.devices.device import Device
@@ -25,6 +28,8 @@ from kexp.runtime.kernel import Kernel
 # By level: the number of consecutive calls, past where caches and pools usually wrap, and the seconds of CPU time after
 # which a slow kernel skips the rest.
 MANY_CALLS = {"quick": (2100, 1.0), "full": (66_000, 30.0)}
+FIRST_RUN = 8  # of those calls, on the same values
+PREPARING = "preparing "  # starts the mark while kexp computes a case's reference, when no kernel runs
 
 
 @dataclass(frozen=True)
@@ -34,49 +39,12 @@ class Expected:
     answers: list[Answer]
 
 
-def tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """View the tensor's whole storage, padding included, as integers, so that NaN equals itself."""
-    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    return raw.view(torch.int64) if len(raw) % 8 == 0 else raw
-
-
 def describe(case: Case) -> str:
     options = "".join(f", {name}={value}" for name, value in case.options.items())
+    options += "".join(f", {name}={value}" for name, value in case.sizes.items())
+    options += f", {' and '.join(case.float32)} in float32" if case.float32 else ""
     values = "mixed" if "+" in case.values else case.values
     return f"case {case.name} ({shape_text(case.shape)}, {values}, {case.layout}{options})"
-
-
-def _plain_outputs(result: Any, expected: Sequence[Answer], device: torch.device, repeats: int = 1) -> tuple[Any, ...]:
-    outputs = ops.as_tuple(result)
-    if len(outputs) != len(expected):
-        raise Wrong("type", f"it returned a {type(result).__name__} of {len(outputs)}; the op returns {len(expected)}")
-    for output, answer in zip(outputs, expected, strict=True):
-        if type(output) is not torch.Tensor or output.layout != torch.strided:
-            raise Wrong("type", f"it returned a {type(output).__name__}, not a plain dense tensor")
-        if output.device.type != device.type:
-            raise Wrong("type", f"its output is on {output.device}, not on {device}")
-        if output.dtype != answer.eager.dtype:
-            raise Wrong("dtype", f"its output is {output.dtype}, not {answer.eager.dtype}")
-        shape = [size * (1 if axis else repeats) for axis, size in enumerate(answer.eager.shape)]
-        if list(output.shape) != shape:
-            raise Wrong("shape", f"its output has shape {list(output.shape)}, not {shape}")
-    if torch.is_tensor(result) != expected[0].is_bare:
-        raise Wrong("type", f"it returned a {type(result).__name__}, and the op does not")
-    return outputs
-
-
-def read_outputs(result: Any, expected: Sequence[Answer], device: torch.device) -> list[torch.Tensor]:
-    """Check the type, device, dtype and shape of a result's tensors, and return CPU copies."""
-    return [output.detach().to("cpu", copy=True) for output in _plain_outputs(result, expected, device)]
-
-
-def check_values(outputs: Sequence[torch.Tensor], expected: Sequence[Answer]) -> float:
-    labels = [f"output {index} at " for index in range(len(outputs))] if len(outputs) > 1 else ["output"]
-    return max(map(Answer.check, expected, outputs, labels))
 
 
 class Validator:
@@ -84,30 +52,42 @@ class Validator:
 
     def __init__(self, workload: Workload, device: Device, seed: int = 0) -> None:
         self.workload, self.device = workload, device
-        self.op = ops.load(workload.op)
+        self.op, self.dtype = ops.load(workload.op), ops.DTYPES[workload.dtype]
         self.cases = ops.all_cases(workload, seed)
         self._expected: dict[str, Expected] = {}
         self._room_bytes = host.available_bytes() // 4
 
     def validate(
-        self, kernel: Kernel, sha256: str = "", on_case: Callable[[Case], Any] = id, only: str | None = None
+        self,
+        kernel: Kernel,
+        sha256: str = "",
+        mark: Callable[[str], Any] = id,
+        only: str | None = None,
+        resized: bool = True,
     ) -> Trial:
-        """`on_case` is called before each case, so that a crash can be traced to it. `only` names one case to run."""
+        """`mark` is told what is about to run, so that a crash can be traced to it. `only` names one case to run.
+
+        `resized` includes a problem's other sizes, which are other models than the one that kexp generates code for.
+        """
         shape, before = self.workload.shape, settings.snapshot()
         covered: list[Case] = []
         declined, worst, calls = [], 0.0, 0
+        cases = [case for case in (self._replayed(only) if only else self.cases) if resized or not case.sizes]
         try:
-            for case in self._replayed(only) if only else self.cases:
-                on_case(case)
-                used = self._check_case(kernel, case, covered)
+            for case in cases:
+                mark(PREPARING + describe(case))
+                if (expected := self._prepare(case)) is None:
+                    continue
+                mark(describe(case))
+                used = self._check_case(kernel, expected, covered)
                 settings.check_unchanged(before)
-                if isinstance(used, str):
-                    declined.append(used)
-                else:
+                if isinstance(used, float):
                     covered.append(case)
                     worst = max(worst, used)
+                elif used:
+                    declined.append(used)
             for first, case in self._pairs(covered):
-                on_case(case)
+                mark(describe(case))
                 calls += self._check_sequence(kernel, first, case, many=not calls)
                 settings.check_unchanged(before)
         except Wrong as fault:
@@ -126,7 +106,19 @@ class Validator:
         return [*[case for case in self.cases[:place] if _alike(case, self.cases[place])][:1], self.cases[place]]
 
     def _is_timed(self, case: Case) -> bool:
-        return case.shape == self.workload.shape and case.layout == "contiguous" and not case.options
+        return (
+            case.shape == self.workload.shape and case.layout == "contiguous" and not case.options and _is_plain(case)
+        )
+
+    def _prepare(self, case: Case) -> Expected | None:
+        """Return None for an optional case that eager itself refuses. Any other error here is not a kernel's."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they would be logged as the kernel's
+                return self._expect(case)
+        except Exception as error:
+            if case.optional:
+                return None
+            raise own_fault(error, f"compute the reference for {describe(case)}") from error
 
     def _expect(self, case: Case) -> Expected:
         if case.name in self._expected:
@@ -136,7 +128,9 @@ class Validator:
         # Some of a GPU's libraries, such as attention's, fault on unaligned tensors and refuse empty ones.
         if self.device.spec.kind != "cpu" and all(x.numel() for x in tensors(placed)):
             placed = ops.place_arguments(placed, "contiguous", self.device.torch_device)
-        expected = Expected(case, arguments, answers(self.op, case, placed, ops.DTYPES[self.workload.dtype]))
+        op = ops.op_of(self.workload, case)
+        op = dataclasses.replace(op, baseline=_rounded(op.baseline, self.dtype)) if case.float32 else op
+        expected = Expected(case, arguments, answers(op, case, placed, self.dtype))
         size = sum(x.nbytes for x in tensors(arguments)) + sum(answer.nbytes for answer in expected.answers)
         if size <= self._room_bytes:
             self._room_bytes -= size
@@ -146,12 +140,18 @@ class Validator:
     def _place(self, expected: Expected) -> Arguments:
         return ops.place_arguments(expected.arguments, expected.case.layout, self.device.torch_device)
 
-    def _check_case(self, kernel: Kernel, case: Case, earlier: Sequence[Case]) -> float | str:
-        """Return the fraction of the tolerance used or, if the case is not covered, the text to list it by."""
-        expected = self._expect(case)
-        checked = self._call(kernel, self._place(expected), expected, earlier)
+    def _check_case(self, kernel: Kernel, expected: Expected, earlier: Sequence[Case]) -> float | str:
+        """Return the fraction of the tolerance used or, if the case is not covered, the text to list it by, if any."""
+        case = expected.case
+        kernel = _rounded(kernel, self.dtype) if case.float32 else kernel
+        try:
+            checked = self._call(kernel, self._place(expected), expected, earlier)
+        except Wrong as fault:
+            if case.optional and fault.kind in ("exception", "build"):
+                return f"{case.name} (it raises)"
+            raise
         if checked is None:
-            return case.name
+            return "" if case.optional else case.name
         scrub(checked[0])
         return self._check_oversize(kernel, expected) if case.name == OVERSIZE else checked[1]
 
@@ -160,15 +160,13 @@ class Validator:
     ) -> tuple[Any, float] | None:
         """Make one checked call. Return its result and the fraction of the tolerance used, or None if declined."""
         inputs = {name: arg for name, arg in zip(self.op.parameters, arguments, strict=True) if torch.is_tensor(arg)}
-        before = {name: (_storage_bytes(arg).clone(), arg.shape, arg.stride()) for name, arg in inputs.items()}
-        self._poison(expected.answers)
-        result = _run(kernel, arguments)
-        # Read before any synchronisation, as a caller would: work left on another thread or stream is then missing.
-        outputs = [] if result is NotImplemented else read_outputs(result, expected.answers, self.device.torch_device)
-        self.device.synchronize()
-        for name, (content, *view) in before.items():
-            if [inputs[name].shape, inputs[name].stride()] != view or not content.equal(_storage_bytes(inputs[name])):
-                raise Wrong("mutation", f"it changed its argument {name}, or the memory beside it")
+        device = self.device.torch_device
+        with unchanged({f"its argument {name}": arg for name, arg in inputs.items()}):
+            poison(expected.answers, device)
+            result = run(kernel, arguments)
+            # Read before any synchronisation, as a caller would: work left on another thread or stream is then missing.
+            outputs = [] if result is NotImplemented else read_outputs(result, expected.answers, device)
+            self.device.synchronize()
         if result is NotImplemented:
             return None
         try:
@@ -181,6 +179,8 @@ class Validator:
                 raise Wrong("aliasing", f"its output shares memory with its argument {owner}")
             if expected.case.values in ("normal", "signed"):
                 check_unbiased(copy, answer)
+            if expected.case.values == "row_scales":
+                check_rounding(copy, answer)
         scrub(outputs)
         return result, used
 
@@ -192,24 +192,20 @@ class Validator:
                 return Wrong("state", f"it returned the output of an earlier call, case {first.name}: {fault.message}")
         return fault
 
-    def _poison(self, expected: Sequence[Answer]) -> None:
-        """Allocate and free NaN-filled blocks of the outputs' sizes, so that `torch.empty` gives the kernel NaN."""
-        scrub([torch.empty_like(answer.eager, device=self.device.torch_device) for answer in [*expected] * 2])
-
     def _check_oversize(self, kernel: Kernel, expected: Expected) -> float | str:
         device, arguments = self.device.torch_device, self._place(expected)
         repeated, count = partial(oversize.repeated, self.workload, expected.case), oversize.repeats(arguments)
         probe = repeated(arguments, min(count, 64))  # shows what the kernel needs for its temporaries
-        held = self.device.peak_bytes(lambda: _run(kernel, probe)) + sum(x.nbytes for x in tensors(probe))
+        held = self.device.peak_bytes(lambda: run(kernel, probe)) + sum(x.nbytes for x in tensors(probe))
         if (needed := oversize.ROOM * held * count / min(count, 64)) > oversize.free_bytes(device):
             return f"{OVERSIZE} (it needs {needed / 2**30:.0f} GiB of free memory)"
-        result = _run(kernel, repeated(arguments, count))
+        result = run(kernel, repeated(arguments, count))
         if result is NotImplemented:
             return OVERSIZE
         return max(
             answer.check(rows, f"with its rows repeated {count} times, output[{start}:]")
             for output, answer in zip(
-                _plain_outputs(result, expected.answers, device, count), expected.answers, strict=True
+                plain_outputs(result, expected.answers, device, count), expected.answers, strict=True
             )
             for start, rows in oversize.sampled(output, answer, count).items()
         )
@@ -225,17 +221,20 @@ class Validator:
         arguments = self._place(earlier)
         held = self._call_again(kernel, arguments, earlier, "when the case came again")
         kept = [output.detach().to("cpu", copy=True) for output in ops.as_tuple(held)]
-        for name, tensor, values in zip(self.op.parameters, arguments, later.arguments, strict=True):
+        self._refill(arguments, later)
+        latest = self._call_again(kernel, arguments, later, "once its arguments were refilled in place")
+        _check_kept(held, kept, earlier.answers)
+        calls = self._call_many_times(kernel, arguments, later, earlier) if many else 0
+        _check_kept(held, kept, earlier.answers)  # a buffer pool has wrapped around by now
+        scrub([*ops.as_tuple(held), *ops.as_tuple(latest), *kept])
+        return calls
+
+    def _refill(self, arguments: Arguments, expected: Expected) -> None:
+        for name, tensor, values in zip(self.op.parameters, arguments, expected.arguments, strict=True):
             if torch.is_tensor(tensor) and name not in self.op.constants:
                 tensor.data.copy_(values)  # bypasses the version counter, as a native kernel's write does
             elif torch.is_tensor(tensor) and not tensor.cpu().equal(values):
                 tensor.copy_(values)
-        latest = self._call_again(kernel, arguments, later, "once its arguments were refilled in place")
-        _check_kept(held, kept, earlier.answers)
-        calls = self._call_many_times(kernel, arguments, later, latest) if many else 0
-        _check_kept(held, kept, earlier.answers)  # a buffer pool has wrapped around by now
-        scrub([*ops.as_tuple(held), *ops.as_tuple(latest), *kept])
-        return calls
 
     def _call_again(self, kernel: Kernel, arguments: Arguments, expected: Expected, when: str) -> Any:
         try:
@@ -246,23 +245,41 @@ class Validator:
             raise Wrong("state", f"it passed at first, but declined {when}")
         return checked[0]
 
-    def _call_many_times(self, kernel: Kernel, arguments: Arguments, expected: Expected, result: Any) -> int:
-        right = read_outputs(result, expected.answers, self.device.torch_device)
+    def _call_many_times(self, kernel: Kernel, arguments: Arguments, expected: Expected, other: Expected) -> int:
+        """The values change after ever longer runs of equal calls, and for the last call."""
         most, seconds = MANY_CALLS[self.workload.level]
-        deadline = time.thread_time() + seconds
+        deadline, right = time.thread_time() + seconds, list[torch.Tensor]()
         for count in range(1, most + 1):
+            is_last = count == most or time.thread_time() > deadline
+            if is_last or (count >= FIRST_RUN and count.bit_count() == 1):
+                expected, other, right = other, expected, []
+                self._refill(arguments, expected)
             try:
-                result = _run(kernel, arguments)
-                outputs = [x.cpu() for x in _plain_outputs(result, expected.answers, self.device.torch_device)]
-                if not all(map(torch.equal, outputs, right)):
-                    check_values([output.detach() for output in outputs], expected.answers)
+                result = run(kernel, arguments)
+                outputs = [x.cpu() for x in plain_outputs(result, expected.answers, self.device.torch_device)]
+                if not (right and all(map(torch.equal, outputs, right))):
+                    right = [output.detach().clone() for output in outputs]
+                    check_values(right, expected.answers)
             except Wrong as fault:
                 raise _later(fault, f"after {count} more calls") from None
             if not any(answer.is_view for answer in expected.answers):
                 scrub(result)  # or a kernel that stopped writing could get its last output from the allocator
-            if time.thread_time() > deadline:
+            if is_last:
                 break
         return count
+
+
+def _rounded(kernel: Kernel, dtype: torch.dtype) -> Kernel:
+    """With mixed arguments, libraries differ in which dtype they return, so outputs are compared in the narrower."""
+
+    def call(*arguments: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype is torch.float32 else x, kernel(*arguments))
+
+    return call
+
+
+def _is_plain(case: Case) -> bool:
+    return not (case.optional or case.sizes)
 
 
 def _later(fault: Wrong, when: str) -> Wrong:
@@ -273,6 +290,8 @@ def _alike(first: Case, second: Case) -> bool:
     return (
         (first.shape, first.options) == (second.shape, second.options)
         and first.layout == second.layout == "contiguous"
+        and _is_plain(first)
+        and _is_plain(second)
         and "saved" not in (first.values, second.values)
     )
 
@@ -281,17 +300,3 @@ def _check_kept(result: Any, kept: Sequence[torch.Tensor], expected: Sequence[An
     for output, copy, answer in zip(ops.as_tuple(result), kept, expected, strict=True):
         if not (answer.is_view or output.cpu().nan_to_num().equal(copy.nan_to_num())):
             raise Wrong("reused_output", "a later call overwrote the output of an earlier one")
-
-
-def _run(kernel: Kernel, arguments: Arguments) -> Any:
-    try:
-        return kernel(*arguments)
-    except Exception as error:
-        raise fault_of(error) from error
-
-
-def scrub(result: Any) -> None:
-    """Overwrite correct outputs before they are freed, so that the allocator cannot give one to a later kernel."""
-    with torch.inference_mode():  # inference tensors can be written only in this mode
-        for output in ops.as_tuple(result):
-            output.fill_(math.nan if output.is_floating_point() else 1)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kexp.cli.console import COLOURS, Progress, say, show_all_runs, show_caveat, show_links, show_table
+from kexp.errors import KexpError
 from kexp.notation import duration, ratio
 from kexp.records import Proposed, Record, ShapeResult, Trial, shape_text
-from kexp.workflows.check import check
+from kexp.workflows.check import check, obstacle
 from kexp.workflows.config.schema import CheckConfig, OptimizeConfig
 from kexp.workflows.optimize import optimize
 from kexp.workflows.outcome import Outcome
@@ -17,6 +18,8 @@ MAX_REPLAYS = 3  # commands shown on the terminal; the result has them all
 
 def run_check(config: CheckConfig) -> dict[str, Any]:
     outcome = check(config, Progress().show)
+    if cause := obstacle(outcome.result["candidates"]):
+        raise KexpError(cause)
     _show_replays(outcome.result["candidates"])
     _show_validation(outcome.result["candidates"], outcome.result["passed"])
     if (log := outcome.run.folder / "workers.log").stat().st_size:
@@ -27,6 +30,9 @@ def run_check(config: CheckConfig) -> dict[str, Any]:
 
 def run_optimize(config: OptimizeConfig) -> dict[str, Any]:
     outcome = optimize(config, Progress().show)
+    entries = outcome.result["candidates"]
+    if not any(entry["status"] == "valid" for entry in entries) and (cause := obstacle(entries)):
+        raise KexpError(cause)
     show_search(outcome)
     return outcome.result
 
@@ -50,10 +56,12 @@ def _show_validation(entries: Sequence[dict[str, Any]], passed: bool) -> None:
         used = f"at worst it used {entry['budget_used']:.0%} of the tolerance"
         say(f"  file/{entry['name']} valid at {entry['shape']}: {entry['reason']}; {used}")
         if entry["not_covered"]:
-            say(f"    not covered, so left to eager: {', '.join(entry['not_covered'])}", style="yellow")
+            say(f"    not covered: {', '.join(entry['not_covered'])}", style="yellow")
     cases = [entry["failure"]["case"] for entry in entries if entry["failure"] and entry["failure"]["case"]]
     if any(case["layout"] != "contiguous" or len(case["shape"]) == 1 or 0 in case["shape"] for case in cases):
         say('A kernel that is not meant for such a call can say so, as in KEXP = {"contiguous": True, "axes": 2}.')
+    if any(case["float32"] for case in cases):
+        say('A kernel that is not meant for mixed dtypes can raise an error, or say so: KEXP = {"same_dtype": True}.')
     verdict, colour = ("Passed", "green") if passed else ("Not passed", "red")
     say(f"{verdict}. Only the forward pass was checked.", style=f"bold {colour}")
 

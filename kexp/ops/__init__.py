@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import zlib
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def load(spec: OpSpec) -> Op:
     if spec.problem:
-        return import_module("kexp.user.problem").define(spec.problem).op
+        return _definition(spec).op
     if spec.name == "fused":
         return import_module("kexp.kernels.fused").define(spec.options["formula"], spec.options["gemm"])
     try:
@@ -29,6 +30,15 @@ def load(spec: OpSpec) -> Op:
         if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("kexp."):
             raise  # a library that the op needs
         raise KexpError(f"There is no op named {spec.name!r}; `--help` lists them.") from None
+
+
+def op_of(workload: Workload, case: Case) -> Op:
+    """The op that defines a case. A problem at other sizes is another model."""
+    return _definition(workload.op).resized(case.sizes).op if case.sizes else load(workload.op)
+
+
+def _definition(spec: OpSpec) -> Any:
+    return import_module("kexp.user.problem").define(spec.problem)
 
 
 def reference_source(spec: OpSpec) -> Candidate:
@@ -54,6 +64,8 @@ def timed_case(workload: Workload, seed: int = 0) -> Case:
 def all_cases(workload: Workload, seed: int = 0) -> list[Case]:
     """Every case of the op. Each has a seed of its own that follows from its name, so it can be replayed alone."""
     listed = load(workload.op).cases(workload.shape) + ([timed_case(workload)] if workload.op.inputs else [])
+    listed = [case for case in listed if not (case.float32 and workload.dtype == "float32")]
+    listed += [case for name in workload.varying for case in _definition(workload.op).resized_cases(name)]
     if workload.level == "full":
         again = [case for case in listed if case.values != "saved"]
         listed += [dataclasses.replace(case, name=f"{case.name}_seed{count}") for count in (2, 3) for case in again]
@@ -63,10 +75,15 @@ def all_cases(workload: Workload, seed: int = 0) -> list[Case]:
 
 def sample_arguments(workload: Workload, case: Case) -> Arguments:
     """The case's arguments, contiguous and on the CPU."""
-    op, dtype = load(workload.op), DTYPES[workload.dtype]
+    op, dtype = op_of(workload, case), DTYPES[workload.dtype]
     if case.values == "saved":
         return read_arguments(workload.op, op, dtype)
-    return op.inputs(Sampler(case, dtype), case.shape, **workload.op.options | case.options)
+    options = workload.op.options | case.options
+    arguments = op.inputs(Sampler(case, dtype), case.shape, **options)
+    if not case.float32:
+        return arguments
+    wide = op.inputs(Sampler(case, torch.float32), case.shape, **options)
+    return tuple((wide if name in case.float32 else arguments)[place] for place, name in enumerate(op.parameters))
 
 
 def place_arguments(arguments: Arguments, layout: str, device: torch.device) -> Arguments:

@@ -43,7 +43,7 @@ OP = Op(
     baseline=add_layernorm,
     reference=reference,
     inputs=inputs,
-    cases=norm_cases,
+    cases=lambda shape: norm_cases(shape, ("weight", "bias"), ("residual", "weight", "bias")),
     counts=counts,
     scale=scale,
 )

@@ -37,7 +37,7 @@ OP = Op(
     baseline=add_rmsnorm,
     reference=reference,
     inputs=inputs,
-    cases=norm_cases,
+    cases=lambda shape: norm_cases(shape, ("weight",), ("residual",)),
     counts=row_counts(flops=5, read=2, written=2, vectors=1, eager=10),
     rewrites=(by_vector_norm,),
 )

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from kexp.ops.op import Arguments, Counts, Op, row_peak
 from kexp.records import Case, Shape, shape_text
 
 MASK_KINDS = ("padding", "boolean", "additive", "lowest")
+LOWEST_SCORE = -1.3e9  # under -1e9, the usual floor; further down, a fused `score * a - peak * a` overflows exp
 ODD_SHAPES = (
     (1, 1, 1, 8),
     (2, 3, 5, 7),
@@ -51,13 +53,18 @@ def reference(
 
 
 def error_scale(arguments: Arguments, outputs: Sequence[np.ndarray], precision: float) -> list[np.ndarray]:
-    """Values cancel in their average, and a score's absolute error becomes its weight's relative error."""
+    """Values cancel in their average, and a score's absolute error becomes its weight's relative error.
+
+    However wrong the weights are, an average stays among its values, which bounds the second term.
+    """
     q, k, v, _, _, scale = arguments
     key_length = _for_each_head(row_peak(np.linalg.norm(k, axis=-1))[..., None], q)
     score = np.linalg.norm(q, axis=-1, keepdims=True) * key_length * abs(scale or q.shape[-1] ** -0.5)
     value = _for_each_head(row_peak(np.abs(v).mean(-2, keepdims=True)), q)
+    spread = _for_each_head(np.nan_to_num(np.ptp(v, -2, keepdims=True), nan=np.inf).max(-1, keepdims=True), q)
     peak = row_peak(outputs[0])
-    return [peak + precision * np.maximum(peak, value) * (1 + row_peak(score))]
+    size = np.maximum(peak, value)
+    return [peak + precision * (size + np.minimum(size * row_peak(score), spread / np.finfo(np.float32).eps))]
 
 
 def _mask(sampler: Sampler, kind: str, batch: int, heads: int, queries: int, keys: int) -> torch.Tensor:
@@ -77,6 +84,16 @@ def _mask(sampler: Sampler, kind: str, batch: int, heads: int, queries: int, key
     return sampler.weight(hidden.shape).masked_fill_(hidden, torch.finfo(sampler.dtype).min if finite else -math.inf)
 
 
+def _opposed(sampler: Sampler, shape: Shape, shared: Shape) -> tuple[torch.Tensor, ...]:
+    """Queries that point away from every key, each further than the last, and values far from 0."""
+    deepest = min(-LOWEST_SCORE / math.sqrt(shape[-1]), torch.finfo(sampler.dtype).max / 2)
+    depths = torch.logspace(1, math.log10(deepest), math.prod(shape[:-1])).view(*shape[:-1], 1)
+    q, k, v = (
+        centre * (1 + 0.003 * sampler.normal(size)) for centre, size in ((-depths, shape), (1, shared), (3, shared))
+    )
+    return q.to(sampler.dtype), k.to(sampler.dtype), v.to(sampler.dtype)
+
+
 def inputs(
     sampler: Sampler,
     shape: Shape,
@@ -93,6 +110,8 @@ def inputs(
         raise KexpError("PyTorch defines no attention with both op.is_causal and op.mask_kind; set one of them.")
     shared = (batch, heads // math.gcd(heads, group), keys or queries, size)
     mask = _mask(sampler, mask_kind, batch, heads, queries, shared[2]) if mask_kind else None
+    if sampler.values == "far_below_zero":
+        return *_opposed(sampler, shape, shared), mask, is_causal, scale
     return sampler.data(shape), sampler.weight(shared), sampler.data(shared), mask, is_causal, scale
 
 
@@ -117,12 +136,22 @@ def cases(shape: Shape) -> list[Case]:
         case("decode_grouped", (2, 6, 1, size), keys=70, group=3, mask_kind="padding"),
         case("few_queries", (1, 4, 3, size), keys=270, group=2, mask_kind="additive"),
         case("many_keys", (1, 1, 17, 16), "shifted", keys=4099),
+        case("decode_long", (1, 2, 1, size), keys=8209, group=2),
+        case("few_queries_long", (1, 2, 4, size), keys=4099, group=2),
+        case("more_queries_long", (2, 1, 13, size), keys=1031, mask_kind="padding"),
+        case("long_masked", (1, 1, 19, size), keys=4099, mask_kind="boolean"),
+        case("decode_long_masked", (1, 1, 1, size), keys=4099, mask_kind="additive"),
         *(case(f"mask_{kind}", (2, 2, 21, size), keys=270, mask_kind=kind) for kind in MASK_KINDS),
         *(case(f"shape_{shape_text(odd)}", odd, "shifted") for odd in ODD_SHAPES),
-        *(case(values, small, values) for values in ("small", "large", "very_negative", "zeros", "nan")),
-        *(case(f"decode_{values}", (1, 3, 1, size), values, keys=19) for values in ("large", "nan")),
+        *(
+            case(values, small, values)
+            for values in ("small", "large", "very_negative", "far_below_zero", "zeros", "nan")
+        ),
+        case("odd_row_scales", (1, 2, 67, size), "row_scales"),
+        *(case(f"decode_{values}", (1, 3, 1, size), values, keys=19) for values in ("large", "far_below_zero", "nan")),
         *(case(f"layout_{layout}", small, layout=layout, mask_kind="additive") for layout in LAYOUTS[1:]),
         case("empty_batch", (0, 2, 5, size)),
+        dataclasses.replace(case("float32_mask", small, mask_kind="additive"), float32=("mask",), optional=True),
         *timed_cases(shape),
     ]
 

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from kexp.ops.cases import row_cases
+from kexp.ops.cases import softmax_cases
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, row_peak
 from kexp.records import Case, Shape
@@ -49,7 +49,7 @@ def cases(shape: Shape) -> list[Case]:
         Case("all_ignored", (5, width), options={"ignored_share": 1.0}),
         Case("half_ignored", (16, 37), options={"ignored_share": 0.5}),
         Case("ignores_a_class", (7, width), options={"ignore_index": 0}),
-        *row_cases(shape, "minus_inf", "masked", "far_from_zero", "constant"),
+        *softmax_cases(shape),
     ]
 
 

@@ -79,6 +79,13 @@ def _masked(sampler: Sampler, shape: Shape) -> torch.Tensor:
     return x
 
 
+def _far_below_zero(sampler: Sampler, shape: Shape) -> torch.Tensor:
+    """Each row lies deeper than the one before, down to the lowest finite number, and so under any finite floor."""
+    lowest = torch.finfo(sampler.dtype).min
+    depths = torch.logspace(3, math.log10(-lowest), math.prod(shape[:-1]), dtype=torch.float64)
+    return (sampler.normal(shape) - depths.view(*shape[:-1], 1)).clamp_(min=lowest).float()
+
+
 VALUES: dict[str, Callable[[Sampler, Shape], torch.Tensor]] = {
     "normal": Sampler.normal,
     "heavy_tailed": _heavy_tailed,
@@ -86,6 +93,7 @@ VALUES: dict[str, Callable[[Sampler, Shape], torch.Tensor]] = {
     "shifted": lambda sampler, shape: sampler.normal(shape) + 3,
     "negative": lambda sampler, shape: -3 - sampler.uniform(shape),
     "very_negative": lambda sampler, shape: sampler.normal(shape) - 200,
+    "far_below_zero": _far_below_zero,
     "small": lambda sampler, shape: sampler.normal(shape) * 1e-3,
     "tiny": lambda sampler, shape: sampler.normal(shape) * 1e-6,
     "large": lambda sampler, shape: sampler.normal(shape) * 100,
@@ -102,7 +110,10 @@ VALUES: dict[str, Callable[[Sampler, Shape], torch.Tensor]] = {
 }
 
 # Values on which a sum's rounding errors share a sign: terms, or their exponentials, are near equal or one dominates.
-ONE_SIDED = ("constant", "far_from_zero", "small", "tiny", "heavy_tailed", "row_scales", "spikes", "negative_spikes")
+ONE_SIDED = (
+    *("constant", "far_from_zero", "far_below_zero", "small", "tiny"),
+    *("heavy_tailed", "row_scales", "spikes", "negative_spikes"),
+)
 
 # `mixed` leaves the first tensor contiguous and strides the others, for kernels that check only one.
 LAYOUTS = ("contiguous", "unaligned", "padded_rows", "strided", "transposed", "permuted", "broadcast", "mixed")

@@ -40,7 +40,7 @@ OP = Op(
     baseline=layernorm,
     reference=reference,
     inputs=inputs,
-    cases=norm_cases,
+    cases=lambda shape: norm_cases(shape, ("weight", "bias")),
     counts=row_counts(flops=7, vectors=2),
     scale=scale,
     rewrites=(centred_in_place,),

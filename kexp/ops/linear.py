@@ -48,6 +48,7 @@ def product_cases(shape: Shape, values: Sequence[str] = VALUES) -> list[Case]:
     return [
         *(Case(f"shape_{shape_text(odd)}", odd, "shifted") for odd in ODD_SHAPES),
         *(Case(kind, (7, *small), kind) for kind in values),
+        Case("odd_row_scales", (67, *small), "row_scales"),
         *(Case(f"layout_{layout}", (2, 5, *small), layout=layout) for layout in LAYOUTS[1:]),
         Case("one_axis", small),
         Case("four_axes", (2, 3, 2, *small)),

@@ -54,7 +54,7 @@ class Op:
     formula: str
     baseline: Callable[..., Any]  # eager PyTorch; its name and signature are the op's
     reference: Callable[..., Any]  # the same in float64 NumPy, written independently
-    inputs: Callable[..., Arguments]  # (sampler, shape, **options); its keywords are the op's options
+    inputs: Callable[..., Arguments]  # (sampler, shape, **options); only cases set its keyword-only parameters
     cases: Callable[[Shape], list[Case]]  # given the timed shape
     counts: Callable[..., Counts]  # (shape, **options)
     # The scale that errors are relative to: one array per output that broadcasts to it, from the float64 arguments and
@@ -77,4 +77,5 @@ class Op:
 
     @property
     def options(self) -> list[str]:
-        return list(inspect.signature(self.inputs).parameters)[2:]
+        parameters = inspect.signature(self.inputs).parameters.values()
+        return [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY][2:]

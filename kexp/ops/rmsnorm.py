@@ -30,7 +30,7 @@ OP = Op(
     baseline=rmsnorm,
     reference=reference,
     inputs=inputs,
-    cases=norm_cases,
+    cases=lambda shape: norm_cases(shape, ("weight",)),
     counts=row_counts(flops=4, vectors=1, eager=7),
     rewrites=(by_vector_norm,),
 )

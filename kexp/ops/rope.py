@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from kexp.errors import KexpError
-from kexp.ops.cases import ROW_VALUES, timed_cases
+from kexp.ops.cases import ROW_VALUES, mixed_cases, timed_cases
 from kexp.ops.inputs import LAYOUTS, Sampler
 from kexp.ops.op import Arguments, Counts, Op
 from kexp.records import Case, Shape, shape_text
@@ -20,8 +20,8 @@ def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
 
 def halves_in_place(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     half, out = x.shape[-1] // 2, x * cos
-    out[..., :half].addcmul_(x[..., half:], sin[:, :half], value=-1)
-    out[..., half:].addcmul_(x[..., :half], sin[:, half:])
+    out[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
+    out[..., half:].addcmul_(x[..., :half], sin[..., half:])
     return out
 
 
@@ -30,17 +30,17 @@ def reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
     return x * cos + np.roll(x, half, -1) * np.repeat([-1.0, 1.0], half) * sin
 
 
-def angles(sampler: Sampler, shape: Shape) -> torch.Tensor:
+def angles(sampler: Sampler, shape: Shape, per_sample: bool) -> torch.Tensor:
     """One for each position and pair. Positions start past 0, where every layout of the pairs gives the same."""
     length, width = shape[-2:]
     if width % 2:
         raise KexpError(f"RoPE turns pairs of features, so D in BxHxSxD must be even, not {width}.")
-    positions = torch.arange(length) + torch.randint(1, 2048, (), generator=sampler.generator)
-    return positions[:, None] * BASE ** -(torch.arange(0, width, 2) / width)
+    starts = torch.randint(1, 2048, (shape[0], 1, 1) if per_sample else (), generator=sampler.generator)
+    return (torch.arange(length) + starts)[..., None] * BASE ** -(torch.arange(0, width, 2) / width)
 
 
-def inputs(sampler: Sampler, shape: Shape) -> Arguments:
-    table = angles(sampler, shape).repeat(1, 2)
+def inputs(sampler: Sampler, shape: Shape, *, per_sample: bool = False) -> Arguments:
+    table = angles(sampler, shape, per_sample).tile(2)
     return sampler.data(shape), table.cos().to(sampler.dtype), table.sin().to(sampler.dtype)
 
 
@@ -51,6 +51,9 @@ def cases(shape: Shape) -> list[Case]:
         *(Case(f"shape_{shape_text(odd)}", odd, "shifted") for odd in (*ODD_SHAPES, (2, 3, 1, shape[-1]))),
         *(Case(f"layout_{layout}", small, layout=layout) for layout in LAYOUTS[1:]),
         Case("empty_batch", (0, *small[1:])),
+        Case("odd_row_scales", (2, 3, 23, shape[-1]), "row_scales"),
+        Case("tables_per_sample", small, options={"per_sample": True}, optional=True),  # Bx1xSxD, as in transformers
+        *mixed_cases(small, ("cos", "sin")),
         *timed_cases(shape),
     ]
 

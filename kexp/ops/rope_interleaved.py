@@ -18,8 +18,8 @@ def reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
     return x * cos + x[..., columns ^ 1] * np.where(columns % 2, 1.0, -1.0) * sin
 
 
-def inputs(sampler: Sampler, shape: Shape) -> Arguments:
-    table = rope.angles(sampler, shape).repeat_interleave(2, -1)
+def inputs(sampler: Sampler, shape: Shape, *, per_sample: bool = False) -> Arguments:
+    table = rope.angles(sampler, shape, per_sample).repeat_interleave(2, -1)
     return sampler.data(shape), table.cos().to(sampler.dtype), table.sin().to(sampler.dtype)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from kexp.ops.cases import row_cases
+from kexp.ops.cases import softmax_cases
 from kexp.ops.op import Op, row_counts
 
 
@@ -24,7 +24,7 @@ OP = Op(
     baseline=softmax,
     reference=reference,
     inputs=lambda sampler, shape: (sampler.data(shape),),
-    cases=lambda shape: row_cases(shape, "minus_inf", "masked", "far_from_zero", "constant"),
+    cases=softmax_cases,
     counts=row_counts(flops=5),
     rewrites=(exp_in_place,),
 )

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from kexp.ops.cases import row_cases
+from kexp.ops.cases import mixed_cases, row_cases
 from kexp.ops.op import Op, row_counts
 
 
@@ -23,7 +23,7 @@ OP = Op(
     baseline=swiglu,
     reference=reference,
     inputs=lambda sampler, shape: (sampler.data(shape), sampler.data(shape)),
-    cases=row_cases,
+    cases=lambda shape: [*row_cases(shape), *mixed_cases((5, shape[-1]), ("up",))],
     counts=row_counts(flops=5, read=2, eager=5),
     summed=lambda shape: 1,
     rewrites=(product_in_place,),

@@ -87,6 +87,7 @@ def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
 
 class Problem:
     def __init__(self, root: Path, file: str, sizes: Mapping[str, Any]) -> None:
+        self.root, self.file, self.sizes = root, file, dict(sizes)
         self._building: Callable[[], Any] = nullcontext
         with seeded(WEIGHT_SEED), OnHost() as on_host:
             self.module = import_local(root, file, sizes)
@@ -194,6 +195,24 @@ class Solution:
                 elif not isinstance(table[key], nn.Parameter):  # `to` skips plain attributes
                     table[key] = table[key].to(like if table[key].is_floating_point() else like.device)
         return model
+
+
+class Resized:
+    """A solution at several sizes of its problem. `sizes` maps the shapes of a call's tensors to the sizes there."""
+
+    def __init__(
+        self, problem: Problem, kind: Callable[..., nn.Module], sizes: Mapping[Any, Mapping[str, int]], /, **params: Any
+    ) -> None:
+        @functools.cache
+        def solution(shapes: Any) -> Solution:
+            other = load_problem(problem.root, problem.file, problem.sizes | dict(sizes[shapes])) if shapes else problem
+            return Solution(other, kind, **params)
+
+        self._solution, self._sizes = solution, sizes
+
+    def run(self, inputs: Sequence[Any], weights: Sequence[torch.Tensor]) -> Any:
+        shapes = tuple([x.shape for x in (*inputs, *weights) if isinstance(x, torch.Tensor)])
+        return self._solution(shapes if shapes in self._sizes else None).run(inputs, weights)
 
 
 def _copies(values: Sequence[Any], like: torch.Tensor) -> list[Any]:

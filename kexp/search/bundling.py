@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp import ops
-from kexp.bench.validate import tensors
+from kexp.bench.calls import tensors
 from kexp.devices import host
 from kexp.kernels import aten
 from kexp.records import Candidate, DeviceSpec, Workload

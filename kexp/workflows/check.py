@@ -49,6 +49,14 @@ def check(config: CheckConfig, report: Report = silent) -> Outcome:
         return Outcome(run, run.finish({"passed": passed} | fields), records)
 
 
+def obstacle(entries: Sequence[dict[str, Any]]) -> str | None:
+    """Why this machine gave no verdict, if all that went amiss in these candidates of a result is its own limits."""
+    failed = [entry for entry in entries if entry["status"] not in ("valid", "not_covered")]
+    if not failed or not all(entry["failure"] and entry["failure"]["kind"] == "environment" for entry in failed):
+        return None
+    return f"{failed[0]['name']} cannot be checked here, since {failed[0]['failure']['message']}"
+
+
 def with_replays(
     entries: Sequence[dict[str, Any]], records: Sequence[Record], config: WorkloadConfig, sources: Path
 ) -> list[dict[str, Any]]:

@@ -95,15 +95,20 @@ def cross_entropy(ignored=lambda target, index: target == index, store=lambda lo
     return kernel
 
 
-def rope(turn=lambda x: torch.cat((-x.chunk(2, -1)[1], x.chunk(2, -1)[0]), -1)):
-    return lambda x, cos, sin: (x.float() * cos + turn(x.float()) * sin).to(x.dtype)
+def rope(turn=lambda x: torch.cat((-x.chunk(2, -1)[1], x.chunk(2, -1)[0]), -1), table=lambda table: table):
+    return lambda x, cos, sin: (x.float() * table(cos) + turn(x.float()) * table(sin)).to(x.dtype)
 
 
 def linear(load=lambda x: x.float(), packed=lambda weight: weight.float()):
     return lambda x, weight, bias: (load(x) @ packed(weight).T + (0 if bias is None else bias)).to(x.dtype)
 
 
-def attention(diagonal=lambda queries, keys: 0, nothing=0.0, factor=lambda scale, size: scale or size**-0.5):
+def attention(
+    diagonal=lambda queries, keys: 0,
+    nothing=0.0,
+    factor=lambda scale, size: scale or size**-0.5,
+    weigh=lambda scores: scores.softmax(-1),
+):
     def kernel(q, k, v, mask, is_causal, scale):
         k, v = (each.float().repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
         scores = q.float() @ k.mT * factor(scale, q.shape[-1])
@@ -111,7 +116,7 @@ def attention(diagonal=lambda queries, keys: 0, nothing=0.0, factor=lambda scale
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril(diagonal(*scores.shape[-2:]))
         if mask is not None:
             scores += torch.where(mask, 0, -math.inf) if mask.dtype is torch.bool else mask
-        return (scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), nothing) @ v).to(q.dtype)
+        return (weigh(scores).masked_fill((scores == -math.inf).all(-1, keepdim=True), nothing) @ v).to(q.dtype)
 
     return kernel
 

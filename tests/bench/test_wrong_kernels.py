@@ -87,6 +87,57 @@ def as_contiguous(x):
     return x.as_strided(x.shape, torch.empty(x.shape).stride()).float() if x.stride(0) else x.float()
 
 
+def truncated(y, dtype, towards=torch.zeros_like):
+    near = y.to(dtype)
+    past = (near.float() - y) * (y - towards(y)).sign() > 0
+    return torch.where(past & near.isfinite(), near.nextafter(towards(y).to(dtype)), near)
+
+
+def truncating_the_residual():
+    def kernel(x, residual, weight, eps):
+        total = x.float() + residual
+        return rmsnorm()(total, weight, eps).to(x.dtype), truncated(total, x.dtype)
+
+    return kernel
+
+
+def from_a_floor(floor):
+    def weigh(scores):
+        peak = scores.amax(-1, True)  # a mask of the lowest number is let through, so that the scores alone tell
+        weights = (scores - torch.where(peak < -1e30, peak, peak.clamp(min=floor))).exp()
+        return weights / weights.sum(-1, True).clamp(min=1e-30)
+
+    return weigh
+
+
+def nan_after_a_masked_tile(tile):
+    return lambda x: x.amax(-1, True).masked_fill((x[..., :tile] == -math.inf).all(-1, True), math.nan)
+
+
+def last_split_lost(queries, keys):
+    def weigh(scores):
+        if scores.shape[-2] in queries and scores.shape[-1] > keys:
+            scores[..., scores.shape[-1] // 256 * 256 - 256 :] = -math.inf
+        return scores.softmax(-1)
+
+    return weigh
+
+
+def frozen_after(calls):
+    seen = {}
+
+    def store(y, x):
+        count, kept = seen.get(x.data_ptr(), (0, None))
+        seen[x.data_ptr()] = count + 1, kept if count > calls and kept.shape == y.shape else y.to(x.dtype, copy=True)
+        return seen[x.data_ptr()][1].clone()
+
+    return rmsnorm(store=store)
+
+
+def weight_read_as_x(x, weight, eps):
+    return rmsnorm()(x, weight.contiguous().view(x.dtype)[: len(weight)], eps)
+
+
 NUMERIC = ("value", "non_finite")
 F32, F16, HALVES = DTYPES[:1], DTYPES[2:], DTYPES[1:]
 
@@ -244,6 +295,41 @@ WRONG = {
     "weight_packed_once": ("linear", packed_once, "state", "", DTYPES),
     "causal_aligned_at_the_end": ("attention", {"diagonal": lambda q, k: k - q}, "value", "causal_2_queries", DTYPES),
     "masked_row_gives_nan": ("attention", {"nothing": math.nan}, "non_finite", ("negative_scale", "mask"), DTYPES),
+    "store_truncates": ("rmsnorm", {"store": lambda y, x: truncated(y, x.dtype)}, "rounding", "odd_row", HALVES),
+    "store_rounds_down": (
+        "rmsnorm",
+        {"store": lambda y, x: truncated(y, x.dtype, lambda y: torch.full_like(y, -math.inf))},
+        "rounding",
+        "odd_row",
+        HALVES,
+    ),
+    "residual_truncates": ("add_rmsnorm", truncating_the_residual, "rounding", "odd_row", HALVES),
+    "sum_truncates": ("sum", lambda: lambda x: truncated(x.float().sum(-1), x.dtype), "rounding", "odd_row", HALVES),
+    "product_truncates": (
+        "linear",
+        lambda: lambda x, weight, bias: truncated(linear()(x.float(), weight, bias), x.dtype),
+        "rounding",
+        "odd_row",
+        HALVES,
+    ),
+    "peak_from_minus_5e4": ("softmax", {"peak": lambda x: x.amax(-1, True).clamp(min=-5e4)}, NUMERIC, "far_b", DTYPES),
+    "peak_from_minus_1e30": ("softmax", {"peak": lambda x: x.amax(-1, True).clamp(min=-1e30)}, NUMERIC, "far_b", F32),
+    "scores_from_minus_5e4": ("attention", {"weigh": from_a_floor(-5e4)}, "value", "far_below", DTYPES),
+    "scores_from_minus_1e9": ("attention", {"weigh": from_a_floor(-1e9)}, "value", "far_below", DTYPES[:2]),
+    "first_tile_masked": ("softmax", {"peak": nan_after_a_masked_tile(32768)}, "non_finite", "long_masked", DTYPES),
+    "first_keys_masked": (
+        "attention",
+        {"weigh": lambda scores: (scores - nan_after_a_masked_tile(2048)(scores)).softmax(-1)},
+        "non_finite",
+        "long_masked",
+        DTYPES,
+    ),
+    "long_cache_one_query": ("attention", {"weigh": last_split_lost([1], 8192)}, "value", "decode_long", DTYPES),
+    "long_cache_few_queries": ("attention", {"weigh": last_split_lost(range(2, 9), 1024)}, "value", "few_q", DTYPES),
+    "stale_after_fifty_calls": ("rmsnorm", lambda: frozen_after(50), "state", "", DTYPES),
+    "stale_after_2000_calls": ("rmsnorm", lambda: frozen_after(2000), "state", "", F32),
+    "float32_weight_misread": ("rmsnorm", lambda: weight_read_as_x, NUMERIC, "float32_weight", HALVES),
+    "first_samples_tables": ("rope", {"table": lambda t: t[0] if t.dim() > 2 else t}, "value", "tables_per", DTYPES),
     "scale_hard_coded": ("attention", {"factor": lambda scale, size: size**-0.5}, "value", "custom_scale", DTYPES),
 }
 
@@ -299,3 +385,13 @@ def test_flushing_denormals_for_the_whole_process_is_a_fault():
 def test_an_output_that_is_an_argument_is_a_fault():
     trial = validator("sum", "float32").validate(lambda x: x[..., 0] if x.shape[-1] == 1 else x.sum(-1))
     assert trial.failure.kind == "aliasing"
+
+
+def test_refusing_a_call_that_the_op_does_not_promise_is_no_fault(monkeypatch):
+    def kernel(x, weight, eps):
+        assert weight.dtype is x.dtype
+        return rmsnorm()(x, weight, eps)
+
+    monkeypatch.setitem(validate.MANY_CALLS, "quick", (3, math.inf))
+    trial = validator("rmsnorm", "bfloat16").validate(kernel)
+    assert (trial.status, trial.not_covered) == ("valid", ("float32_weight (it raises)",))

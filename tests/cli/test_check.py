@@ -96,3 +96,11 @@ def test_a_study_counts_its_attempts_and_a_memory_limit_blocks_promotion(kexp, w
     status, output, _ = kexp(*common, "shape=8x512")
     assert status == 1
     assert "The study loop has shape 64x512" in output
+
+
+@pytest.mark.full
+def test_a_kernel_that_this_machine_cannot_run_gives_status_1_and_the_cause(kexp, workdir):
+    (workdir / "k.py").write_text("def kernel(x):\n    assert x.is_cuda\n")
+    status, output, _ = kexp("kexp.check", "op=gelu", "shape=4x8", "candidate=k.py", "device=cpu")
+    assert status == 1
+    assert "error: k.py cannot be checked here, since it needs device=cuda" in output and "wrong" not in output

@@ -1,5 +1,6 @@
 """Problems in KernelBench's format, as ops."""
 
+import dataclasses
 import re
 
 import pytest
@@ -227,6 +228,37 @@ def test_adding_one_to_a_weight_in_bfloat16_is_a_wrong_cast_order(tmp_path):
     assert (
         verdict(tmp_path, (forward, setup, inputs), (changed, setup, inputs), "bfloat16").failure.kind == "cast_order"
     )
+
+
+LOSES_COLUMNS = "x[:, : x.shape[1] // 8 * 8].sum(1)"
+
+
+@pytest.mark.parametrize(("forward", "status"), [("x.sum(1)", "valid"), (LOSES_COLUMNS, "wrong")])
+def test_a_solution_for_any_shape_meets_other_widths(tmp_path, forward, status):
+    workload = workload_of(tmp_path, "x.sum(1)")
+    path = write(tmp_path / "solution.py", forward, name="ModelNew")
+    path.write_text(path.read_text() + 'KEXP = {"fixed_shape": False}')
+    [candidate] = kernels.propose(str(path), workload)
+    trial = Validator(workload, devices.make(DeviceSpec())).validate(stored_entry(candidate))
+    assert trial.status == status, trial.reason
+    assert status == "valid" or trial.failure.case.name == "width_39"
+
+
+@pytest.mark.parametrize(("total", "status"), [("x.sum(1)", "valid"), (LOSES_COLUMNS, "wrong")])
+def test_a_size_that_varies_gives_the_solution_other_models(tmp_path, total, status):
+    setup = "self.norm, self.dim = nn.LayerNorm(dim), dim"
+    workload = dataclasses.replace(workload_of(tmp_path, "self.norm(x) + x.mean(1, True)", setup), varying=("dim",))
+    candidate = solution(tmp_path, workload, f"self.norm(x) + {total}[:, None] / self.dim", setup)
+    validator = Validator(workload, devices.make(DeviceSpec()))
+    trial = validator.validate(stored_entry(candidate))
+    assert [case.name for case in validator.cases if case.sizes] == ["dim_41", "dim_19", "dim_7"]
+    assert trial.status == status, trial.reason
+    assert trial.failure.case.sizes == {"dim": 41} if trial.failure else "dim_41" not in trial.not_covered
+
+
+def test_only_a_whole_number_of_the_problem_can_vary(tmp_path):
+    with pytest.raises(KexpError, match=r"'shape', which problem\.py does not set to a whole number"):
+        ops.all_cases(dataclasses.replace(workload_of(tmp_path, "x.relu()"), varying=("shape",)))
 
 
 LINEAR = ("self.fc(x)", "self.fc = nn.Linear(dim, 24)")

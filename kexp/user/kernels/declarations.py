@@ -39,6 +39,7 @@ Grid = Annotated[
 class Declared(BaseModel, extra="forbid", frozen=True, defer_build=True):
     contiguous: Flag = False
     fixed_shape: Flag = False
+    same_dtype: Flag = False
     axes: Limit = 0  # no limit, here and below
     max_width: Limit = 0
     width_multiple: Limit = 0

@@ -24,6 +24,12 @@ class Signature:
         timed = zip(op.parameters, ops.sample_arguments(workload, ops.timed_case(workload)), strict=True)
         self.workload, self.names = workload, op.parameters
         self.shapes = {name: tuple(x.shape) for name, x in timed if torch.is_tensor(x)}
+        resized = [case for case in ops.all_cases(workload) if case.sizes] if workload.varying else []
+        # A problem's other sizes, by the shapes of the tensors there.
+        self.resized = {
+            tuple(tuple(x.shape) for x in ops.sample_arguments(workload, case) if torch.is_tensor(x)): case.sizes
+            for case in resized
+        }
         self.optional = [name for name, hint in op.baseline.__annotations__.items() if hint == torch.Tensor | None]
         self.tensors = [name for name in self.names if name in self.shapes or name in self.optional]
         self.weights = op.constants if problem else ()  # those of a problem's model
@@ -40,7 +46,11 @@ def entry_source(
     keywords = [f"{key}={value!r}" for key, value in point.items()]
     if is_class and problem:
         header = problem.sources["kernel.py"]
-        setup += f"\n_theirs = Solution({', '.join(['_problem', '_theirs', *keywords])})"
+        if signature.resized:
+            header += "\nfrom kexp.runtime.problem import Resized\n"
+            setup += f"\n_theirs = Resized({', '.join(['_problem', '_theirs', repr(signature.resized), *keywords])})"
+        else:
+            setup += f"\n_theirs = Solution({', '.join(['_problem', '_theirs', *keywords])})"
         call = f"_theirs.run([{', '.join(signature.inputs)}], [{', '.join(signature.weights)}])"
     elif is_class:
         header, call = HEADER, f"_theirs({', '.join(signature.names)})"
@@ -66,8 +76,13 @@ def _declines(signature: Signature, declared: Declared) -> list[str]:
     if declared.contiguous:
         tests.append("not {each}.is_contiguous()")
     tensors = [name for name in signature.tensors if name in signature.inputs]
+    if (declared.same_dtype or "float32" not in declared.dtypes) and signature.workload.dtype != "float32":
+        tests.append("str({each}.dtype) == 'torch.float32'")
     lines = []
-    for name in tensors if declared.fixed_shape else []:
+    if declared.fixed_shape and signature.resized:
+        shapes = "".join(f"{name}.shape, " for name in signature.shapes)
+        lines.append(f"({shapes}) not in {(tuple(signature.shapes.values()), *signature.resized)}")
+    for name in tensors if declared.fixed_shape and not signature.resized else []:
         shape = signature.shapes.get(name)
         lines.append(f"{name} is not None" if shape is None else _if_given(signature, name, f"{name}.shape != {shape}"))
     for test in tests:

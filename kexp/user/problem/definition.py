@@ -4,7 +4,8 @@ import inspect
 import keyword
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,11 +19,12 @@ from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, as_tuple, row_peak
 from kexp.records import Candidate, Case, Shape
 from kexp.user.problem.discontinuities import Discontinuities, leeway
-from kexp.user.problem.reading import PRODUCTS, blamed_on, open_problem
+from kexp.user.problem.reading import PRODUCTS, blamed_on, open_problem, resized_source
 from kexp.user.problem.reference import error_scale, in_float64
-from kexp.user.problem.variations import VARIATIONS, varied_inputs, varied_weights
+from kexp.user.problem.variations import VARIATIONS, survives_cutting, varied_inputs, varied_weights
 
 FEW_ROWS = 3
+OTHER_SIZES = 3  # for each size that varies
 RESERVED = ("torch", "model", "kernel", "shape", "size")  # names that generated code uses
 
 BASELINE = """
@@ -151,11 +153,16 @@ class Definition:
     def _first_rows(self, inputs: Sequence[Any], rows: int) -> list[Any]:
         return [x[:rows] if torch.is_tensor(x) and x.shape[:1] == self.shape[:1] else x for x in inputs]
 
+    def _first_columns(self, values: Sequence[Any], width: int) -> list[Any]:
+        return [x[..., :width] if torch.is_tensor(x) and x.shape[-1:] == self.shape[-1:] else x for x in values]
+
     def inputs(self, sampler: Sampler, shape: Shape, other_weights: bool = False) -> Arguments:
         with blamed_on(self.source.name):
             inputs, weights = self.problem.inputs(sampler.generator.initial_seed()), self.weights
-        if shape != self.shape:
+        if shape[:-1] != self.shape[:-1] or (len(shape) == 1 and shape != self.shape):
             inputs = self._first_rows(inputs, shape[0])
+        if len(shape) > 1 and shape[-1] != self.shape[-1]:
+            inputs, weights = (self._first_columns(values, shape[-1]) for values in (inputs, weights))
         if other_weights:
             accepts = partial(self.accepts, inputs, dtype=sampler.dtype)
             weights = varied_weights(weights, sampler, accepts, self.op.constants)
@@ -176,7 +183,35 @@ class Definition:
             Case("own_inputs", shape),
             *(Case(kind, shape, kind) for kind in VARIATIONS),
             *(Case(f"other_weights_{kind}", shape, kind, options=other) for kind in ("normal", "signed") if other),
+            *self._narrower_cases(few if self._takes_fewer_rows else shape),
         ]
+
+    def _narrower_cases(self, shape: Shape) -> list[Case]:
+        """For a kernel that takes any shape. The validator skips them if the model itself does not."""
+        if len(shape) < 2 or not all(map(survives_cutting, self.example[: self.count])):
+            return []
+        widths = [width for width in dict.fromkeys((shape[-1] - 1 - shape[-1] % 2, 7)) if 1 < width < shape[-1]]
+        return [Case(f"width_{width}", (*shape[:-1], width), "signed", optional=True) for width in widths]
+
+    def resized(self, sizes: Mapping[str, int]) -> "Definition":
+        return define(resized_source(self.source, self.problem.file, sizes))
+
+    def resized_cases(self, name: str) -> list[Case]:
+        """At the first few other values of a size at which the model runs. Odd ones come first."""
+        if type(size := getattr(self.problem.module, name, None)) is not int:
+            raise KexpError(f"op.varying names {name!r}, which {self.source.name} does not set to a whole number.")
+        assert size is not None
+        cases = []
+        for value in dict.fromkeys((size + 1, size // 2 - 1, 7, size // 2, 3 * size // 2, 2 * size)):
+            with suppress(KexpError):
+                if 1 < value != size and (other := self.resized({name: value})).names == self.names:
+                    options = {"other_weights": True} if self.weights else {}
+                    cases.append(Case(f"{name}_{value}", other.shape, "signed", options=options, sizes={name: value}))
+            if len(cases) == OTHER_SIZES:
+                break
+        if not cases:
+            raise KexpError(f"op.varying names {name}, but {self.source.name} runs at no other value that was tried.")
+        return cases
 
     @cached_property
     def _takes_fewer_rows(self) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import io
 import math
 import re
@@ -57,8 +58,13 @@ def problem_source(path: Path, sizes: Mapping[str, Any]) -> Candidate:
         if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
             raise KexpError(f"The size {name} is {value!r}; give a number, or a list of numbers.")
     stored = {f"problem/{name}": text for name, text in sources.items()}
+    return resized_source(Candidate("reference", path.name, stored, "kernel.py:_problem"), file, sizes)
+
+
+def resized_source(source: Candidate, file: str, sizes: Mapping[str, Any]) -> Candidate:
+    sizes = source.params | dict(sizes)
     loader = LOADER.format(file=file, sizes=dict(sorted(sizes.items())))
-    return Candidate("reference", path.name, stored | {"kernel.py": loader}, "kernel.py:_problem", dict(sizes))
+    return dataclasses.replace(source, sources=source.sources | {"kernel.py": loader}, params=sizes)
 
 
 def stored_entry(source: Candidate) -> Any:

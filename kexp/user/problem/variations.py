@@ -93,6 +93,13 @@ def _distribution_axis(x: torch.Tensor) -> int | None:
     return next((axis for axis in axes if (x.sum(axis) - 1).abs().max() < 1e-2), None)
 
 
+def survives_cutting(value: Any) -> bool:
+    """Whether a value stays in its domain when columns are dropped. Probabilities and symmetric matrices do not."""
+    if not is_continuous(value):
+        return True
+    return _distribution_axis(value) is None and not (value.dim() > 1 and _is_symmetric(value))
+
+
 def _options(x: torch.Tensor, sampler: Sampler) -> Sequence[Variation]:
     if (axis := _distribution_axis(x)) is not None:
         sharpness = 1 + 4 * sampler.uniform(())  # differs per input, or swapping two of them would go unnoticed

@@ -44,7 +44,9 @@ def workloads(config: WorkloadConfig) -> list[Workload]:
 
 def _problem_workload(config: WorkloadConfig) -> Workload:
     """The file gives the shape, and the dtype too if it draws its inputs in half precision."""
-    keys = checked({"name": str, "path": str | None, "sizes": Any, "inputs": str | None}, config.op, "op.")
+    keys = checked(
+        {"name": str, "path": str | None, "sizes": Any, "varying": Any, "inputs": str | None}, config.op, "op."
+    )
     sizes = keys.get("sizes") or {}
     if not keys.get("path"):
         raise KexpError("op=file needs the problem's file, as in op.path=problem.py.")
@@ -55,7 +57,11 @@ def _problem_workload(config: WorkloadConfig) -> Workload:
     workload = Workload(OpSpec("file", problem=source), definition.shape, _dtype(config, definition.own_dtype))
     _check(workload, ops.load(workload.op))
     definition.check_meaningful(ops.DTYPES[workload.dtype])
-    return workload
+    varying = keys.get("varying") or []
+    names = tuple(dict.fromkeys(map(str, varying if isinstance(varying, list) else [varying])))
+    for name in names:
+        definition.resized_cases(name)  # raises now what a worker would raise later
+    return dataclasses.replace(workload, varying=names)
 
 
 def _fused_workload(config: WorkloadConfig) -> Workload:
