@@ -127,7 +127,7 @@ def _replay(graph: Graph) -> Iterator[tuple[Step, tuple[Any, ...]]]:
         return graph.hint([leaf])[0] if isinstance(leaf, sympy.Expr) else leaf
 
     for step in graph.steps:
-        if callable(step.function) or step.kind == "entry":
+        if (callable(step.function) and step.kind != "write") or step.kind == "entry":
             args, kwargs = mapped(value, (step.args, step.kwargs))
             is_kernel = step.kind == "entry"
             values[step] = _op(step.detail).baseline(*args[1:]) if is_kernel else step.function(*args, **kwargs)

@@ -11,7 +11,7 @@ from kexp.compiler.codegen.forward import Forward, write_forward
 from kexp.compiler.codegen.regions_file import RegionsFile
 from kexp.compiler.ir import Graph, Step
 from kexp.compiler.kernels import Kernels
-from kexp.compiler.passes import cuda_graphs, fusion
+from kexp.compiler.passes import cuda_graphs, fusion, in_place
 from kexp.compiler.passes.patterns import drop_no_ops, find_attention, find_rope, share_heads
 from kexp.compiler.passes.placement import chosen_spec, is_wanted, place_kernels
 from kexp.compiler.passes.tensor_calls import Callee, call_with_tensors
@@ -70,7 +70,8 @@ def generate(
             if id(trace) not in forwards:  # identical modules share their traces
                 graph = lower(trace.graph.copy(), kernels, rewrites, patterns)
                 calls = _count_calls(graph, kernels)
-                forward = write_forward(_call_entries(graph, kernels), trace.known, kernels, rewrites)
+                graph = in_place.edit_in_place(_call_entries(graph, kernels))
+                forward = write_forward(graph, trace.known, kernels, rewrites)
                 forwards[id(trace)] = forward, calls
             forward, calls = forwards[id(trace)]
             is_long = region.size != "leaf" and len(trace.graph.steps) >= min_plain_steps

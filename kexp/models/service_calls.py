@@ -95,7 +95,7 @@ def _generations(source: Source, call: ModelCall) -> dict[str, ModelCall]:
     if isinstance(source, HubSource) and not source.config.is_encoder_decoder:
         with suppress(Exception):  # the model keeps no cache of this kind
             kinds[", second turn"] = _second_turn(source, call)
-        kinds[", static cache"] = _with(call, **STATIC_CACHE)
+        kinds |= {f"{kind}, static cache": _with(kinds[kind], **STATIC_CACHE) for kind in ("", ", padded")}
     return kinds
 
 

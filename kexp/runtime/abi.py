@@ -5,6 +5,7 @@ bundle format, so that an older kexp refuses the bundle by its manifest, before 
 """
 
 from kexp.runtime.bundle import FORMAT as VERSION
+from kexp.runtime.edits import are_apart, is_editable
 from kexp.runtime.flat import (
     as_inference,
     edited,
@@ -26,5 +27,5 @@ __all__ = ["VERSION", "import_entry", "install"]
 # For kernels
 __all__ += ["PackedWeights", "allocate", "function", "load_library"]
 # For flat forwards
-__all__ += ["exactly", "fits", "is_row_major"]
+__all__ += ["are_apart", "exactly", "fits", "is_editable", "is_row_major"]
 __all__ += ["as_inference", "edited", "fresh_address", "rebuild", "restrided", "rotated"]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kexp.runtime import native, packed
+from kexp.runtime.edits import extents
 from kexp.runtime.guards.paths import AttrPath, follow, path_text
 
 NO_KERNEL = "a kernel that cannot run here"
@@ -40,6 +41,8 @@ class Binder:
             return follow(self.module, spec)
         if kind == "address":
             return self._address(self._weights([spec]))
+        if kind == "extents":
+            return extents(self._weights(spec))
         if kind == "joined":
             return self._joined(self._weights(spec["paths"]), spec["axis"])
         if kind == "class":

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-FORMAT = 2  # also the version of `abi`
+FORMAT = 3  # also the version of `abi`
 MANIFEST = "manifest.json"
 
 

@@ -207,12 +207,15 @@ class Dispatcher:
                 result = forward(arguments, scratch, torch.get_num_threads())
             except FallbackError:
                 raise
-            except Exception as error:  # nothing is mutated yet, so the original code can run, or raise it properly
+            except Exception as error:  # no edit outlasts it, so the original code can run, or raise it properly
                 if _is_out_of_memory(error):
                     shared.owner.short_of_memory = not shared.strict  # or every later call would raise too
                     return self._fall_back(OUT_OF_MEMORY)
                 reason = f"{type(error).__name__} in a flat forward"
                 detail = f"{reason}: {error}".splitlines()[0]
+            finally:
+                if scratch.log.entries:
+                    scratch.log.close(undo=result is NotImplemented)
             if result is not NotImplemented:
                 variant.calls += 1
                 if variant is not variants[0]:  # the next call is likely to be like this one

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kexp.runtime.edits import UndoLog
 from kexp.runtime.guards.describe import PLAIN_TENSORS
 
 MAX_KEPT_BYTES = 256 << 20  # one very large call should not hold its memory for ever
@@ -124,6 +125,7 @@ class Scratch:
         self._slots: dict[int, tuple[int, int, torch.Tensor]] = {}
         self.nbytes = 0
         self.declined: Declined | None = None
+        self.log = UndoLog()
 
     def decline(self, line: int, **values: Any) -> Any:
         self.declined = Declined(line, values)

@@ -11,7 +11,14 @@ transformers = pytest.importorskip("transformers")
 SMALL = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 WIDE = SMALL | {"intermediate_size": 48}
 BOTH_WAYS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+STATIC = {"cache_implementation": "static"}
 T5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+
+
+def cached(output):
+    [cache] = (value for value in output.values() if isinstance(value, transformers.Cache))
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    return [tensor for layer in layers for tensor in (layer.keys, layer.values, layer.cumulative_length)]
 
 
 def full(*values):
@@ -81,8 +88,28 @@ def test_generate_gives_the_same_tokens(accelerate, kind, name, settings):
     ):
         assert torch.equal(run(model), run(eager))
     assert handle.calls[""] >= 8
-    other_cache = generation(tokens(2, 5), 3, cache_implementation="static")
-    assert torch.equal(other_cache(model), other_cache(eager))
+    untraced_cache = generation(tokens(2, 5), 3, **STATIC)
+    assert torch.equal(untraced_cache(model), untraced_cache(eager))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "settings"),
+    [
+        ("AutoModelForCausalLM", "llama", WIDE | {"num_key_value_heads": 2}),
+        full("AutoModelForCausalLM", "gpt2", SMALL),
+        full("AutoModelForCausalLM", "mistral", WIDE | {"num_key_value_heads": 2, "sliding_window": 64}),
+        full("AutoModelForSeq2SeqLM", "bart", BOTH_WAYS | {"vocab_size": 100}),
+    ],
+)
+def test_a_static_cache_is_served_at_the_top_and_ends_as_eagers(accelerate, kind, name, settings):
+    model, eager = make(kind, name, **settings)
+    handle = accelerate(model, generation(tokens(2, 4, slice(2)), 3, **STATIC))
+    for inputs in (tokens(3, 9, slice(3)), tokens(2, 5, slice(1))):
+        ours, theirs = map(generation(inputs, 4, return_dict_in_generate=True, **STATIC), (model, eager))
+        assert torch.equal(ours.sequences, theirs.sequences)
+        assert_close(cached(ours), cached(theirs))
+        assert list(map(vars, cached(ours))) == list(map(vars, cached(theirs)))
+    assert (handle.calls[""], handle.fallbacks) == (8, {}), handle
 
 
 @pytest.mark.full

@@ -9,6 +9,7 @@ from tests.differential.programs import choose, random_program
 
 LAYOUTS = ("transposed", "channels first", "sliced", "stepped", "offset", "expanded")
 SIZES = ((1, 1, 2, 2, 3, 3, 4, 0), (1, 1, 2, 3, 4, 5, 5, 7, 8, 13, 33, 0))  # of the batch and the length
+CACHE_SEEDS = 6  # one program in so many is built around a cache
 UNUSUAL_MODES = ("torch.no_grad()", "torch.inference_mode()", "torch.enable_grad()", 'torch.autocast("cpu")')
 # Those that kexp's runtime calls too, such as `torch.cat`, are left out: patching them breaks any library.
 PATCHABLE = r"\b(F\.\w+|torch\.(?:softmax|matmul|tanh|sigmoid|rsqrt|erf|addmm|einsum|stack))\(|\.(flip|sin|softmax)\("
@@ -55,8 +56,8 @@ LIFE_CYCLE = {
 def random_case(seed, lean=False):
     rng = random.Random(seed)
     half = not lean and rng.random() < 0.04  # every kernel is compiled again for it, so its programs are lean
-    program = random_program(rng, lean or half)
-    history = _History(rng, program, "torch.bfloat16" if half else "torch.float32")
+    program = random_program(rng, lean or half, with_caches := seed % CACHE_SEEDS == 0)
+    history = _History(rng, program, "torch.bfloat16" if half else "torch.float32", with_caches)
     cast = [f"model.to({history.dtype})"] if half else []
     setup = [*cast, history.change()] if not lean and rng.random() < 0.05 else cast
     if any(step.startswith("model.train") for step in setup):  # the compiler refuses a model in training mode
@@ -88,8 +89,8 @@ def _options(rng, program):
 class _History:
     """Calls are mostly of one usual kind, as a real workload's are. Each of their parts is now and then another."""
 
-    def __init__(self, rng, program, dtype):
-        self.rng, self.program, self.dtype = rng, program, dtype
+    def __init__(self, rng, program, dtype, with_caches):
+        self.rng, self.program, self.dtype, self.with_caches = rng, program, dtype, with_caches
         self._choices = {
             "mode": UNUSUAL_MODES,
             "layout": LAYOUTS,
@@ -102,18 +103,20 @@ class _History:
         }
         self._usual = {name: rng.choice(choices) for name, choices in self._choices.items()}
         self._usual |= {"mode": rng.choice(UNUSUAL_MODES[:2]), "layout": "contiguous"}
-        self._batch = None  # of the cache
+        self._usual |= {"cache": "cache"} if with_caches else {}
+        self._batch = self._first_batch = None  # of the cache: now, and after the first traced call
 
     def traced_calls(self):
         rng = self.rng
         shapes = [(rng.choice((1, 2, 2, 3)), rng.choice((4, 5, 5, 8))), (rng.choice((1, 2)), rng.choice((1, 3, 6)))]
         calls = [self._call(shapes[0], 0.05)]
+        self._first_batch = self._batch if self.with_caches else None
         if rng.random() < 0.35 or "cache" in self.program.arguments:
             calls.append(self._call((shapes[0][0], 1) if "cache" in self.program.arguments else shapes[1], 0.2))
         return calls
 
     def steps(self, traced):
-        rng, steps, self._batch = self.rng, [traced[0]], None
+        rng, steps, self._batch = self.rng, [traced[0]], self._first_batch
         for _ in range(rng.randint(3, 6)):
             kind = rng.random()
             if kind < 0.55:
@@ -155,8 +158,10 @@ class _History:
 
     def _later_call(self, traced, oddness):
         rng = self.rng
+        if self.with_caches and self._batch and rng.random() < 0.7:  # one more step of decoding
+            return self._call((self._batch, rng.choice((1, 1, 1, 3))), oddness / 2)
         if rng.random() < 0.3 - oddness:
-            self._batch = None
+            self._batch = self._first_batch
             return traced[0]
         batch, length = (rng.choice(sizes) for sizes in SIZES)
         if "cache" in self.program.arguments and self._batch is not None and rng.random() < 0.6:

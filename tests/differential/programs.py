@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass, fields, replace
 
 from tests.differential.fragments.attention import ATTENTION
+from tests.differential.fragments.caches import CACHES
 from tests.differential.fragments.fragment import Fragment
 from tests.differential.fragments.layers import LAYERS
 from tests.differential.fragments.python import CODE, EFFECTS, STATE
@@ -34,6 +35,7 @@ class Pool(enum.Enum):
 class Cache:
     def __init__(self):
         self.past, self.states, self.seen = {}, [], 0
+        self.sums, self.peaks, self.steps = torch.zeros(4, 16), torch.ones(4, 16), torch.zeros(2, dtype=torch.long)
 
 
 @dataclasses.dataclass
@@ -65,21 +67,23 @@ def choose(text, rng):
     return text
 
 
-def random_program(rng, lean):
+def random_program(rng, lean, with_caches):
     """A lean one needs only the few commonest kernels."""
-    writer = _Writer(rng, lean)
+    writer = _Writer(rng, lean, with_caches)
     writer.module("Model", "model", 0)
     return writer.program()
 
 
 class _Writer:
-    def __init__(self, rng, lean):
-        self.rng, self.lean, self.numbers = rng, lean, itertools.count(1)
+    def __init__(self, rng, lean, with_caches):
+        self.rng, self.lean, self.with_caches, self.numbers = rng, lean, with_caches, itertools.count(1)
         self.classes, self.used, self.modules, self.weights, self.changes = [], [], [], [], []
 
     def module(self, name, path, depth):
         rng, self.modules = self.rng, [*self.modules, path]
         parts = [self._part(name, path, depth) for _ in range(rng.randint(1, 3) if depth else rng.randint(2, 4))]
+        if self.with_caches:
+            parts.insert(rng.randrange(len(parts) + 1), self._use(self._pick(CACHES), name, path))
         if not any("= nn.Linear" in part.init for part in parts):  # a region with no kernel is not worth its guards
             parts.insert(rng.randrange(len(parts) + 1), self._use(LAYERS[0], name, path))
         parts.append(self._use(ENDINGS[0] if depth else self._pick(ENDINGS), name, path))

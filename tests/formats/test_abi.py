@@ -17,6 +17,7 @@ ABI = {
     "PackedWeights": "(pack)",
     "PackedWeights.get": "(self, weight)",
     "allocate": "(nbytes)",
+    "are_apart": "(edited, others, weights)",
     "as_inference": "(tensor)",
     "edited": "(function, tensor, /, *args, **kwargs)",
     "exactly": "(value, expected)",
@@ -25,13 +26,14 @@ ABI = {
     "function": "(library, name)",
     "import_entry": "(folder, entry)",
     "install": "(model, folder, pack=True)",
+    "is_editable": "(tensor)",
     "is_row_major": "(tensor)",
     "load_library": "(source)",
     "rebuild": "(cls, attributes, items=None)",
     "restrided": "(tensor, strides)",
     "rotated": "(x, cos, sin)",
 }
-ABI_VERSION = 2  # a new name in ABI needs a new version, once this one is released
+ABI_VERSION = 3  # a new name in ABI needs a new version, once this one is released
 
 # What format 1 stored. Problems and users' kernels still import `imports` and `problem`, since studies hash that text.
 FORMAT_1 = {

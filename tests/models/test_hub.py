@@ -90,7 +90,7 @@ def test_the_usual_ways_to_call_and_to_generate_use_the_outermost_forward(contex
             verify._compare(scenario, changed, eager, call, 1e-5)
         missed[name.partition(", ")[2]] = bool(handle.fallbacks) or set(handle.calls) != {""}
     assert {"by position", "with positions", "with a cache", "second turn", "static cache"} <= missed.keys()
-    assert {kind for kind in missed if missed[kind]} <= {"static cache"}  # which edits its tensors in place
+    assert {kind for kind in missed if missed[kind]} == set()
 
 
 def test_the_usual_length_is_cut_to_the_models_positions(context, tmp_path):

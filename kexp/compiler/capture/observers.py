@@ -136,4 +136,6 @@ def _is_observer(step: Step) -> bool:
     """Any `torch.ops` operator counts, since its use of strides is unknown."""
     if step.kind == "call" and (is_operator(step.function) or short_name(step.function) in STRIDE_SENSITIVE):
         return True
-    return step.kind in ("python", "write") or step.detail is OF_OBJECT
+    if step.kind == "write":
+        return step.function is not Tensor.copy_  # which takes only values
+    return step.kind == "python" or step.detail is OF_OBJECT

@@ -20,7 +20,11 @@ def outcome(watcher: Watcher, returned: Any) -> tuple[Any, list[Step]]:
     """The result, and the writes."""
     builder = _Builder(watcher)
     result = builder.encode(returned)
-    return result, [step for watched in list(watcher.watched.values()) for step in builder.writes(watched)]
+    writes = [step for watched in list(watcher.watched.values()) for step in builder.writes(watched)]
+    for tensor, attributes in watcher.recording.new_attributes():
+        entries = {name: builder.encode(value) for name, value in attributes.items()}
+        writes.append(Step("write", "vars({}).update({})", (builder.encode(tensor), entries)))
+    return result, writes
 
 
 class _Builder:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from kexp.compiler.capture.object_state import changes
 from kexp.compiler.ir import Step, Untraceable
 from kexp.compiler.shapes import Size, Sizes
+from kexp.runtime.edits import overlaps_itself
 from kexp.runtime.flat import is_plain
 from kexp.runtime.guards.code import LITERALS
 from kexp.runtime.guards.paths import AttrPath
@@ -68,6 +70,15 @@ class _Binding:
     may_overlap: bool = False  # several of its elements may have one address
 
 
+@dataclass
+class Edit:
+    """A tensor of an argument that the traced code has edited in place."""
+
+    tensor: torch.Tensor
+    before: torch.Tensor
+    latest: Step
+
+
 class Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -80,14 +91,40 @@ class Recording:
         self.inference_steps: set[Step] = set()  # whose results are inference tensors in any caller's mode
         self.given_steps: set[Step] = set()  # whose memory may be an argument's or a weight's
         self.computed: set[Step] = set()  # from floating-point weights or arguments, as masks and token ids are not
+        self.identical: dict[Step, Step] = {}  # for each step that is an argument's tensor in every call: that tensor
+        self.edited: dict[Step, Edit] = {}
+        self.after_edits: set[Step] = set()  # whose memory may be that of an edited argument
         self._tensors: dict[int, _Binding] = {}
+        self._attributes: dict[Step, dict[str, Any]] = {}  # the `vars` that each given tensor came with
         self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory]()
 
     def close(self) -> None:
         """Drop the weak references and autograd graphs, which make `torch.utils.swap_tensors` reject a weight."""
         self._tensors.clear()
+        for step, edit in self.edited.items():
+            step.example = edit.before
         for step in self.steps:
             step.example = None if step.example is None else step.example.detach()
+
+    def restore(self) -> None:
+        """Give the arguments and the weights back the values and the attributes that they came with."""
+        with torch.inference_mode():  # in which any tensor may be edited
+            for edit in self.edited.values():
+                edit.tensor.copy_(edit.before)
+        for step, before in self._attributes.items():
+            if changes(table := vars(step.example), before):
+                table.clear()
+                table.update(before)
+
+    def new_attributes(self) -> list[tuple[torch.Tensor, dict[str, Any]]]:
+        """What library code, which is not followed, has set on live tensors, as `mark_static_address` does."""
+        found, given = [], {id(step.example): before for step, before in self._attributes.items()}
+        for key, binding in self._tensors.items():
+            if (tensor := binding.tensor()) is not None and (names := changes(vars(tensor), given.get(key, {}))):
+                if binding.identity.kind == "weight" or not vars(tensor).keys() >= set(names):
+                    raise Untraceable("sets an attribute of a tensor")
+                found.append((tensor, {name: vars(tensor)[name] for name in names}))
+        return found
 
     def add(self, step: Step) -> Step:
         step.site = self.site
@@ -106,6 +143,8 @@ class Recording:
         self.strides[step] = tensor.stride()
         if (memory := self._memory(tensor)).is_given:
             self.given_steps.add(step)
+            if memory.edits and step.kind not in GIVEN:
+                self.after_edits.add(step)
         elif memory.is_inference:
             self.inference_steps.add(step)
         if step.kind in ("python", "call"):
@@ -130,15 +169,20 @@ class Recording:
         binding, memory = self._tensors[id(result)], self._memory(result)
         if same is not None:
             binding.identity = self._tensors[id(same)].identity
+            if step in self.originals and self.originals[step].returns_input and step.inputs[0] in self.identical:
+                self.identical[step] = self.identical[step.inputs[0]]
         if name != "contiguous":
             viewed = [self._tensors[id(x)] for x in inputs if self._memory(x) is memory]
             binding.may_overlap = name in OVERLAPPING or any(other.may_overlap for other in viewed)
         return result
 
-    def begin_edit(self, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
-        """Reject an in-place call that cannot be done on a copy. All other views of the memory become stale."""
-        memory = self._memory(tensor)
-        if memory.is_given:
+    def begin_edit(self, tensor: torch.Tensor, inputs: list[torch.Tensor], keeps_shape: bool) -> None:
+        """Reject an in-place call that cannot be done on a copy. All other views of the memory become stale.
+
+        Of the caller's tensors, only those that an argument holds may be edited, and not through a view.
+        """
+        memory, argument = self._memory(tensor), self.identical.get(self.step(tensor))
+        if memory.is_given and not (argument and argument.inputs and keeps_shape and not overlaps_itself(tensor)):
             raise Untraceable("changes an argument or a weight in place, or what may be a view of one")
         if memory.is_inference and not self.in_inference_mode:
             raise Untraceable("changes an inference tensor in place, outside of inference mode")
@@ -147,6 +191,19 @@ class Recording:
         if any(other is not tensor and self._memory(other) is memory for other in inputs):
             raise Untraceable("changes a tensor in place while it reads a view of it")
         memory.edits += 1
+        if argument and argument not in self.edited:
+            self.check("is_editable({})", argument)
+            self.edited[argument] = Edit(tensor, tensor.detach().clone(), argument)
+
+    def end_edit(self, tensor: torch.Tensor, step: Step) -> None:
+        """Bind the tensor to the edit's result, and with it the others that eager would have as the same object."""
+        argument = self.identical.get(self._tensors[id(tensor)].step)
+        self.bind(tensor, self.add(step))
+        if argument:
+            self.identical[step], self.edited[argument].latest = argument, step
+            for binding in self._tensors.values():
+                if self.identical.get(binding.step) is argument and (alias := binding.tensor()) is not None:
+                    binding.step, binding.edits = step, self._edits(alias)
 
     def _memory(self, tensor: torch.Tensor) -> _Memory:
         return self._memories.setdefault(tensor.untyped_storage(), _Memory(is_inference=self.in_inference_mode))
@@ -166,13 +223,13 @@ class Recording:
             self.check("{} is {}", step, self.step(tensor))
         else:
             self._give(tensor, step)
-            step.detail = tensor.device
+            step.detail, self.identical[step] = tensor.device, step
 
     def _give(self, tensor: torch.Tensor, step: Step) -> None:
         require_plain(tensor)
         self._memory(tensor).is_given = True
         self.bind(tensor, step)
-        step.example = tensor
+        step.example, self._attributes[step] = tensor, dict(vars(tensor))
         if tensor.is_floating_point():
             self.computed.add(step)
 

@@ -1,5 +1,6 @@
 """Records the torch calls of a forward as steps, while they run on real tensors with symbolic sizes."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kexp.compiler.capture import shape_rules
+from kexp.compiler.capture.argument_edits import write_back
 from kexp.compiler.capture.fast_paths import DEFINED, FastPaths, is_detecting_causality
 from kexp.compiler.capture.instructions import set_hook
 from kexp.compiler.capture.mutation import ReadOnly
@@ -50,7 +52,7 @@ ON_HOST = "on host"  # marks the calls that read a tensor's value on the host
 def finish(tracer: "Tracer", result: Any) -> tuple[Graph, dict[sympy.Symbol, Any], tuple[Any, ...]]:
     """Return the graph, the values that its symbols must equal, and a key for its control-flow path."""
     recording, sizes = tracer.recording, tracer.sizes
-    recording.require_given_unchanged()
+    result = write_back(recording, result)
     for step in recording.steps:
         step.args, step.kwargs, step.shape = mapped(sizes.resolve, (step.args, step.kwargs, step.shape))
     for original in recording.originals.values():
@@ -228,14 +230,15 @@ class Tracer(TorchFunctionMode):
         self._note(func, plain, args, kwargs)
         if plain in DROPOUTS:  # at inference it does nothing
             return given[0]
-        recording.begin_edit(given[0], tensors)
+        recording.begin_edit(given[0], tensors, keeps_shape=not (is_operator(func) or _changes_view(name)))
         given, keywords = mapped(self._hint, (given, keywords))
-        with ReadOnly(name, [x for x in tensors if x is not given[0]]):
+        mode = torch.inference_mode() if given[0].is_inference() else contextlib.nullcontext()
+        with mode, ReadOnly(name, [x for x in tensors if x is not given[0]]):
             result = func(*given, **keywords)
         original = Original(edited, (func, *args), kwargs, is_edit=True)
         step = None if is_operator(func) else self._out_of_place(func, plain, args, kwargs)
         recording.originals[step := step or _call(edited, original.args, kwargs)] = original
-        recording.bind(given[0], recording.add(step))
+        recording.end_edit(given[0], step)
         return result
 
     def _out_of_place(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Step | None:
@@ -303,6 +306,12 @@ def _refuse_unrepeatable(name: str, kwargs: Mapping[str, Any], tensors: list[Ten
         raise Untraceable(f"calls {name}" + (" with `out`" if "out" in kwargs else ""))
     if any(torch.is_autocast_enabled(device) for device in {x.device.type for x in tensors} - {"meta"}):
         raise Untraceable("runs under autocast")
+
+
+def _changes_view(name: str) -> bool:
+    """Whether an in-place call changes a tensor's shape or strides, as `t_` does, and not its values."""
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(torch.Tag.inplace_view in getattr(packet, one).tags for one in packet.overloads())
 
 
 def _is_same(tensor: Tensor, result: Tensor) -> bool:

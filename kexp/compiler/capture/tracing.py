@@ -1,7 +1,7 @@
 """Traces one call of a module, by running it on the real tensors with symbolic sizes.
 
-The resulting forward has no side effects until its last lines, so a check may fail at any point: a condition on a
-mask's values or a cache's length can be checked just where the original code read it.
+The resulting forward has no lasting side effect until its last lines, so a check may fail at any point: a condition on
+a mask's values or a cache's length can be checked just where the original code read it.
 """
 
 import contextlib
@@ -94,6 +94,7 @@ def _trace(watcher: Watcher, tracer: Tracer, module: nn.Module, args: Any, kwarg
             with watcher.unseen():
                 result, writes = outcome(watcher, returned)
                 recording.steps.extend(writes)
+                recording.require_given_unchanged()
                 for tensor, path in watcher.outside_tensors:
                     if recording.knows(tensor):  # a use of any other global tensor has been rejected
                         watcher.guard_tied(tensor, path)
@@ -152,6 +153,7 @@ def _undone(watcher: Watcher) -> Iterator[None]:
     finally:
         changed = watcher.namespaces.undo_stores()
         watcher.restore()
+        watcher.recording.restore()
         torch.set_rng_state(random_state)
         if collects:
             gc.enable()

@@ -18,8 +18,8 @@ s<n> and n<n> are sizes, and t<n> other values. t<n>_at is a tensor's address, a
 import torch
 import torch.nn.functional as F
 
-from kexp.runtime.abi import as_inference, edited, exactly, fits, fresh_address, is_row_major, rebuild
-from kexp.runtime.abi import restrided, rotated
+from kexp.runtime.abi import are_apart, as_inference, edited, exactly, fits, fresh_address, is_editable
+from kexp.runtime.abi import is_row_major, rebuild, restrided, rotated
 
 CPU = torch.device("cpu")
 
