@@ -136,6 +136,8 @@ class _History:
 
     def change(self):
         rng, program = self.rng, self.program
+        if self.with_caches and rng.random() < 0.5:
+            return rng.choice([change for change in program.changes if "cache." in change])
         kind = rng.random()
         if program.changes and kind < 0.45:
             return rng.choice(program.changes)

@@ -4,11 +4,11 @@ from tests.differential.fragments.attention import SDPA, attention
 from tests.differential.fragments.tensors import around_linear
 
 SUMS = (
-    "cache.sums = <<cache.peaks || cache.peaks[:] || cache.peaks.mT.contiguous().mT || cache.sums[:1].expand(4, 16)"
-    " || self.proj$.weight.detach()[:4] || tensor(1, (1, 4, 16), 'stepped')[0] || cache.sums.double()>>",
-    "cache.peaks, cache.sums = tensor(2, (1, 8, 16))[0].<<split(4) || unfold(0, 4, 2)[:2].mT>>",
-    "with torch.inference_mode(): cache.sums = cache.sums.clone()",
-    "cache.sums.requires_grad_()",
+    "cache.sums = <<cache.peaks || cache.peaks[:] || torch.from_numpy(cache.peaks.numpy())>>",
+    "cache.peaks, cache.sums = tensor(2, (1, 8, 16))[0].<<split(4) || unfold(0, 4, 1)[:2].mT>>",
+    "cache.sums = <<cache.peaks.mT.contiguous().mT || cache.sums[:1].expand(4, 16) || self.proj$.weight.detach()[:4]"
+    " || tensor(1, (1, 4, 16), 'stepped')[0] || torch.inference_mode()(cache.sums.clone)()"
+    " || cache.sums.clone().requires_grad_()>>",
 )
 
 CACHES = [
@@ -45,7 +45,7 @@ if cache is not None:
                 || <<sums *= 0.5 || sums[0] += row || sums.unsqueeze_(0).squeeze_(0)>>>>
             <<pass || pass || sums[2] = row || cache.peaks[1] = row || cache.peaks.sub_(sums) || cache.last = sums
                 || cache.last = sums[1]<< || .clone()>> || cache.sums = sums + 1>>
-            h = h.flip(-1) + <<old || cache.sums || cache.peaks || old + cache.sums>>[1]
+            h = h.flip(-1) + (old + <<cache.sums || cache.peaks>>).sum(0)
         """,
         changes=SUMS,
         weight=3,
@@ -68,13 +68,12 @@ if cache is not None:
         """
         h = self.proj$(h)
         if cache is not None:
-            cache.sums[<<1 || torch.tensor([1, 1]) || h.shape[1] // 4>>] = h[0, 0]
+            cache.sums[<<1 || torch.tensor([1, 1]) || h.shape[1] // 4>>] = h[0, 0] + cache.peaks[1]
             if (cache.steps + h.shape[1]).sum() % 4:
-                cache.peaks[2] = h[0, 0]
-            else:
-                assert h.shape[0] != 3
-                cache.peaks[3] = h[0, 0]
+                h = h.flip(-1)
+            assert h.shape[0] != 3
         """,
         changes=SUMS,
+        weight=1.5,
     ),
 ]
