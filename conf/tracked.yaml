@@ -6,7 +6,7 @@ defaults:
 
 tracking:
   uri: null  # null is MLFLOW_TRACKING_URI, or else mlruns/mlflow.db
-  experiment: kexp
+  experiment: null  # null is MLFLOW_EXPERIMENT_NAME, or else kexp
   sweep: null  # a name that groups runs; under -m, null is the time of the start
 
 hydra:

@@ -21,6 +21,7 @@ def own_locks_and_store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KEXP_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        patch.delenv("MLFLOW_EXPERIMENT_NAME", raising=False)
         yield
 
 

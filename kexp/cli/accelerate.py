@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from kexp.models.sources import snapshot
 from kexp.models.sources.live import module_of, placement
 from kexp.runtime.model import Handle
 from kexp.runtime.override import is_overridden
+from kexp.tracking.credentials import redacted
 from kexp.workflows.config.defaults import PACKAGE, configure
 from kexp.workflows.config.schema import TuneConfig
 
@@ -89,6 +90,9 @@ def _with_own_settings(keys: dict[str, Any], module: nn.Module) -> dict[str, Any
 def _tune_in_child(config: TuneConfig, scratch: Path) -> dict[str, Any]:
     """MLflow, signal handlers and seeds then touch nothing of the caller's. A notebook shows only `sys.stdout`."""
     request, answer = scratch / "config.pickle", scratch / "ending.pickle"
+    secrets = {}
+    if (uri := config.tracking.uri) and uri != redacted(uri):  # a kill would leave it in the file
+        secrets, config = {"MLFLOW_TRACKING_URI": uri}, replace(config, tracking=replace(config.tracking, uri=None))
     request.write_bytes(pickle.dumps(config))
     paths = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
     with subprocess.Popen(
@@ -96,7 +100,7 @@ def _tune_in_child(config: TuneConfig, scratch: Path) -> dict[str, Any]:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
+        env=os.environ | secrets | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
         encoding="utf-8",
         errors="replace",
         start_new_session=True,  # Ctrl-C is for the caller, which then ends the child

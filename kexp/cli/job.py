@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from kexp.errors import KexpError
+from kexp.tracking.credentials import without_secrets
 
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -72,6 +73,7 @@ def attempt(job: Callable[[], dict[str, Any]]) -> Ending:
 
 
 def failed(message: str) -> Ending:
+    message = without_secrets(message)
     print(f"error: {message}", file=sys.stderr, flush=True)
     return Ending(error=message)
 

@@ -16,11 +16,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from kexp.cli.arguments import Arguments, complaint
+from kexp.cli.concealment import REDACTING_CALLBACK, concealed
 from kexp.cli.job import CANNOT_WRITE, Stopped, attempt, failed, prepare_process, save_json, stop_on_signals
 from kexp.cli.sweep import Job, Sweep
 from kexp.cli.usage import shadowed, usage
 from kexp.errors import KexpError
-from kexp.tracking.store import without_passwords
+from kexp.tracking.credentials import without_secrets
 from kexp.workflows.config.conversion import typed
 from kexp.workflows.config.defaults import CONF, default_keys
 from kexp.workflows.config.overrides import quoted
@@ -66,10 +67,10 @@ def launch(name: str, module: str) -> None:
 
 
 def _run_hydra(name: str, job: Callable[[DictConfig], None], sweep: Sweep) -> None:
-    arguments = Arguments.read(sys.argv[1:])
+    arguments = Arguments.read([part for word in sys.argv[1:] for part in concealed(word)])
     if arguments.config_dir and (ignored := shadowed(arguments.config_dir)):
         raise KexpError(f"{ignored[0]} would be ignored, because kexp has a file of that name. Rename it.")
-    own = [quoted("hydra.sweep.dir", str(sweep.folder))] if arguments.sweeps else []
+    own = [quoted("hydra.sweep.dir", str(sweep.folder)), REDACTING_CALLBACK] if arguments.sweeps else []
     sys.argv[1:] = [*own, *arguments.overrides, *arguments.flags]  # Hydra reads its arguments nowhere else
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises what it would print
     # Python 3.14 checks help texts as they are added, and one of Hydra's is not a string.
@@ -109,6 +110,6 @@ def _resolved(composed: DictConfig) -> Any:
 
 
 def _sweep_job(composed: DictConfig) -> Job:
-    overrides = {key: without_passwords(value) for key, value in _overrides().items()}
+    overrides = {key: without_secrets(value) for key, value in _overrides().items()}
     path = OmegaConf.select(composed, "json", throw_on_resolution_failure=False)
     return Job(HydraConfig.get().job.num, overrides, path and str(path))

@@ -9,7 +9,7 @@ from kexp.cli.kernels import show_search
 from kexp.models.plan import ModelPlan
 from kexp.records import Hotspot, Measured, Note, Proposed, Shape, ShapeResult, Trial
 from kexp.tracking import Run
-from kexp.tracking.store import without_passwords
+from kexp.tracking.credentials import redacted
 from kexp.workflows.config.overrides import command_line
 from kexp.workflows.config.schema import CommonConfig, ExtractConfig, ProfileConfig, ReintegrateConfig, TuneConfig
 from kexp.workflows.extract import ExtractOutcome, extract
@@ -124,9 +124,9 @@ def _show_reintegration(outcome: ReintegrateOutcome) -> None:
 
 
 def next_command(config: CommonConfig, command: str, keys: Mapping[str, object]) -> str:
-    """For the next stage, which logs where this one does. An address with a password is not printed."""
+    """For the next stage, which logs where this one does. An address with a secret is not printed."""
     keys, uri = dict(keys), config.tracking.uri
-    if uri and "tracking.uri" in config.given and uri == without_passwords(uri):
+    if uri and "tracking.uri" in config.given and uri == redacted(uri):
         keys["tracking.uri"] = uri
     if "tracking.experiment" in config.given:
         keys["tracking.experiment"] = config.tracking.experiment

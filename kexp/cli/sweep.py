@@ -61,7 +61,7 @@ class Sweep:
         """Shows and saves the table, and returns the exit statuses that the jobs call for."""
         jobs = [Job(**json.loads(path.read_bytes())) for path in self.folder.glob("jobs/[0-9]*.json")]
         with suppress(OSError):
-            (self.folder / "multirun.yaml").unlink()  # Hydra's copy of the config, passwords and all
+            (self.folder / "multirun.yaml").unlink()  # Hydra's copy of the config, which each run stores for itself
             self.folder.rmdir()  # if no job began
         if not jobs:
             return []

@@ -14,11 +14,12 @@ def read_text(path: Path) -> str:
     from bs4 import UnicodeDammit  # slow to import, and most workers read no text
 
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise KexpError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB; give a part of it.")
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)  # a device or a pipe has no size to ask for
     except OSError as error:
         raise KexpError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise KexpError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB; give a part of it.")
     if raw in EMPTY:
         return ""
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])

@@ -164,7 +164,7 @@ def counts(shape: Shape, is_causal: bool, keys: int | None, group: int, **_: Any
     diagonal = min(queries, keys)
     pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys if is_causal else queries * keys
     moved = 2 * batch * (heads * queries + heads // max(group, 1) * keys) * size
-    return Counts(4 * batch * heads * pairs * size, moved, math.prod(shape))
+    return Counts(4 * batch * heads * pairs * size, moved, math.prod(shape), None, batch * heads * queries * keys)
 
 
 OP = Op(

@@ -21,6 +21,7 @@ class Counts:
     elements_moved: int  # read or written by an ideal kernel: each input and output once
     elements_written: int  # of those
     eager_elements_moved: int | None = None  # where eager takes several passes
+    reference_elements: int = 0  # that the reference holds besides, such as attention's scores
 
 
 def row_counts(flops: int, read: int = 1, written: int = 1, vectors: int = 0, eager: int = 0) -> Callable[..., Counts]:

@@ -3,23 +3,25 @@
 import json
 import os
 import shutil
-import socket
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, TypeVar
 
 from filelock import FileLock
 
 from kexp.errors import KexpError
 from kexp.files import drafting, write_whole
-from kexp.tracking.store import Store, sqlite_uri, without_passwords
+from kexp.tracking.credentials import MASK, redacted
+from kexp.tracking.failures import RateLimited, Refused, Unreachable, diagnose
+from kexp.tracking.store import Store, sqlite_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+
+T = TypeVar("T")
 
 # MLflow reads these on import. Each of the first four would otherwise leave a thread running beside the timings.
 QUIET = {
@@ -31,13 +33,10 @@ QUIET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-_DEFAULTS = {
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # MLflow's own retries take four minutes; our next command retries
-}
 _FIRST_CONTACT_S = 5
 _TRANSFER_S = 30
-_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+_RATE_LIMIT_RETRIES = 5  # of each request; a minute in all, unless the server's Retry-After says otherwise
+_DATABASES = {"postgresql": "connect_timeout", "mysql": "connect_timeout", "mssql": "timeout"}  # with the driver's key
 
 _LOCAL_UI = "http://127.0.0.1:5000"
 _TRAINING_VIEW = "workflowType=machine_learning"  # without it, a fresh browser gets the GenAI page and no runs
@@ -53,10 +52,6 @@ _COLUMNS = [
 _VIEW_STATE = json.dumps({"selectedColumns": _COLUMNS, "searchFilter": "tags.command != ''"})
 
 
-class Unreachable(Exception):
-    """MLflow is unavailable at the moment. The run can continue without it."""
-
-
 @dataclass(frozen=True)
 class Connection:
     store: Store
@@ -70,65 +65,84 @@ class Connection:
         return f"{self._runs_page(None)}/{mlflow_id}?{_TRAINING_VIEW}"
 
     def _runs_page(self, origin: str | None) -> str:
-        scheme, _, rest = (origin or (self.store.destination if self.store.is_server else _LOCAL_UI)).partition("://")
-        return f"{scheme}://{rest.rpartition('@')[2]}/#/experiments/{self.experiment_id}/runs"
+        if self.store.tracking_uri.startswith("databricks"):
+            from mlflow.utils.databricks_utils import get_databricks_host_creds
+
+            workspace = get_databricks_host_creds(self.store.tracking_uri).host.rstrip("/")
+            return f"{workspace}/ml/experiments/{self.experiment_id}/runs"
+        origin = origin or (self.store.destination.replace(f"{MASK}@", "") if self.store.is_server else _LOCAL_UI)
+        return f"{origin}/#/experiments/{self.experiment_id}/runs"
 
 
 def connect(store: Store) -> Connection:
-    os.environ.update(QUIET | {key: os.environ.get(key, value) for key, value in _DEFAULTS.items()})
+    os.environ.update(QUIET)
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "CRITICAL")  # it logs the errors that it raises, unredacted
     if store.database:
         return _open_database(store, store.database)
-    address = urlsplit(store.tracking_uri)
-    database_port = _DATABASE_PORTS.get(address.scheme.partition("+")[0])
-    if not store.is_server and not database_port:
+    dialect = store.tracking_uri.partition("://")[0].partition("+")[0]
+    if not store.is_server and dialect not in _DATABASES:
         raise KexpError(
             f"{store.destination!r} is no tracking URI that kexp can use. Give http(s)://HOST:PORT, sqlite:///FILE "
             "or postgresql://..., or unset MLFLOW_TRACKING_URI."
         )
-    with reaching(_FIRST_CONTACT_S):
-        if database_port and address.hostname:  # MLflow would retry a dead database for minutes
-            socket.create_connection((address.hostname, address.port or database_port), _FIRST_CONTACT_S).close()
-        return _open_experiment(store)
+    if dialect == "databricks" and not store.experiment.startswith("/"):
+        raise KexpError("Databricks names an experiment by its path. Give tracking.experiment=/Users/NAME/kexp.")
+    if dialect in _DATABASES:
+        reach(store, lambda: _log_in(store.tracking_uri, _DATABASES[dialect]))
+    return reach(store, lambda: _open_experiment(store), _FIRST_CONTACT_S)
+
+
+def reach(store: Store, step: Callable[[], T], timeout_s: int = _TRANSFER_S) -> T:
+    """Run a repeatable step with a bounded wait. Whatever MLflow's back ends raise is `Unreachable` or `Refused`.
+
+    MLflow's own retries would spend minutes on a dead server, so they are only for one that has answered 429.
+    """
+    with suppress(RateLimited), _requests(store, timeout_s, retries=0):
+        return step()
+    with _requests(store, timeout_s, _RATE_LIMIT_RETRIES):
+        return step()
 
 
 @contextmanager
-def reaching(timeout_s: int = _TRANSFER_S) -> Iterator[None]:
-    """Bounds the wait for a server, and turns whatever MLflow and its many back ends raise into `Unreachable`."""
-    variable = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-    ours = variable not in os.environ
-    os.environ.setdefault(variable, str(timeout_s))
+def _requests(store: Store, timeout_s: int, retries: int) -> Iterator[None]:
+    settings = {"MLFLOW_HTTP_REQUEST_TIMEOUT": timeout_s, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": retries}
+    ours = {name: str(value) for name, value in settings.items() if name not in os.environ}
+    os.environ.update(ours)
     try:
         yield
     except (KexpError, Unreachable):
         raise
     except Exception as error:
-        raise Unreachable(_root_cause(error)) from error
+        raise diagnose(error, store) from None  # a traceback would show the URI
     finally:
-        if ours:
-            del os.environ[variable]
+        for name in ours:
+            del os.environ[name]
 
 
-def _root_cause(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return without_passwords(str(error)).partition("\n")[0][:200] or type(error).__name__
+def _log_in(uri: str, timeout_key: str) -> None:
+    """MLflow would try a dead database, or a wrong password, for minutes."""
+    from sqlalchemy import NullPool, create_engine
+
+    create_engine(uri, poolclass=NullPool, connect_args={timeout_key: _FIRST_CONTACT_S}).connect().close()
 
 
 def _open_database(store: Store, database: Path) -> Connection:
     import mlflow  # noqa: F401  # takes a second, which processes that start together need not spend in turn
 
+    def open_in_turn() -> Connection:
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(database.with_name(f".{database.name}.lock")):
+            if not database.exists() or not database.stat().st_size:
+                with drafting(database, durable=True) as draft:
+                    shutil.copyfile(_empty_database(), draft)
+            if database.is_relative_to(store.root):
+                _follow_move(store, database)
+            return _open_experiment(store)
+
     try:
-        with reaching():
-            database.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(database.with_name(f".{database.name}.lock")):
-                if not database.exists() or not database.stat().st_size:
-                    with drafting(database, durable=True) as draft:
-                        shutil.copyfile(_empty_database(), draft)
-                if database.is_relative_to(store.root):
-                    _follow_move(store, database)
-                return _open_experiment(store)
+        return reach(store, open_in_turn)
     except Unreachable as error:
-        raise KexpError(
+        raise Refused(
             f"Cannot open the MLflow store {database}: {error}. Check the space and the permissions there, "
             "or move that file away to start a new one."
         ) from error
@@ -184,7 +198,7 @@ def _open_experiment(store: Store) -> Connection:
     if experiment.lifecycle_stage != "active":
         raise KexpError(
             f"The MLflow experiment {store.experiment!r} was deleted. Choose another with tracking.experiment=NAME, or "
-            f"restore it:\nMLFLOW_TRACKING_URI={without_passwords(store.tracking_uri)} "
+            f"restore it:\nMLFLOW_TRACKING_URI={redacted(store.tracking_uri)} "
             f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
         )
     if (view := f"mlflow.sharedViewState.{_VIEW}") not in experiment.tags:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from kexp.errors import KexpError
 from kexp.files import writing
-from kexp.tracking.connection import Unreachable, connect, reaching
+from kexp.tracking.connection import Connection, connect, reach
+from kexp.tracking.failures import Unreachable
 from kexp.tracking.folder import StoredRun
 from kexp.tracking.store import Store
 
@@ -54,22 +55,33 @@ def _download(store: Store, run_id: str) -> StoredRun:
     with tempfile.TemporaryDirectory(prefix=".", dir=store.runs) as scratch:
         try:
             connection = connect(store)
-            client = connection.client
-            with reaching():
-                # A run that was uploaded late has an id of MLflow's beside its own.
-                late = client.search_runs([connection.experiment_id], f"tags.run_id = '{run_id}'")
-                remote = late[0] if late else client.get_run(run_id)
-                name = remote.data.tags.get("folder", "")
-                if not re.fullmatch(r"\d[\w-]+", name):
-                    raise KexpError(f"Run {run_id} is not that of a kexp command. For a candidate, give its parent.")
-                fetched = Path(scratch) / name
-                fetched.mkdir()
-                client.download_artifacts(remote.info.run_id, "", str(fetched))
+            fetched = reach(store, lambda: _fetch(connection, run_id, Path(scratch)))
         except Unreachable as error:
             raise KexpError(f"{missing}, and MLflow at {store.destination} cannot give it: {error}") from error
+        if fetched is None:
+            raise KexpError(f"{missing}, nor in MLflow at {store.destination}.")
         if not (fetched / "run.json").exists():
             raise KexpError(f"MLflow does not have the files of run {run_id}. They are uploaded when a run ends.")
-        folder = store.runs / name
+        folder = store.runs / fetched.name
         if not folder.exists():
             fetched.rename(folder)
     return StoredRun.open(folder)
+
+
+def _fetch(connection: Connection, run_id: str, scratch: Path) -> Path | None:
+    from mlflow.exceptions import MlflowException
+
+    client = connection.client
+    late = client.search_runs([connection.experiment_id], f"tags.run_id = '{run_id}'")  # these have a second id
+    try:
+        remote = late[0] if late else client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
+    name = remote.data.tags.get("folder", "")
+    if not re.fullmatch(r"\d[\w-]+", name):
+        raise KexpError(f"Run {run_id} is not that of a kexp command. For a candidate, give its parent.")
+    (scratch / name).mkdir(exist_ok=True)
+    client.download_artifacts(remote.info.run_id, "", str(scratch / name))
+    return scratch / name

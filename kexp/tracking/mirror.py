@@ -2,14 +2,17 @@
 
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kexp.records import Candidate, Decided, Proposed, ShapeResult, Trial, shape_text
 from kexp.tracking import metrics
-from kexp.tracking.connection import Connection, reaching
+from kexp.tracking.connection import Connection, reach
+from kexp.tracking.failures import Refused, Unreachable
 from kexp.tracking.folder import StoredRun
 
 _PREVIEWED = {".py", ".txt", ".json", ".md", ".yaml"}  # the UI shows no .cpp, .h or .cu, so those get a .txt copy
@@ -32,11 +35,10 @@ class Mirror:
         self.connection, self.run = connection, run
         self._client = connection.client
         self._children: dict[str, str] = {}  # a candidate's hash to its MLflow run
-        with reaching():
-            self.id = self._parent(fresh)
-            if not fresh:
-                children = self._search(f"tags.mlflow.parentRunId = '{self.id}'")
-                self._children = {child.data.tags["sha256"]: child.info.run_id for child in children}
+        self.id = reach(connection.store, lambda: self._parent(fresh))
+        if not fresh:
+            children = reach(connection.store, lambda: self._search(f"tags.mlflow.parentRunId = '{self.id}'"))
+            self._children = {child.data.tags["sha256"]: child.info.run_id for child in children}
         run.manifest.mlflow_id = self.id
         if fresh:
             run.manifest.id = self.id
@@ -44,19 +46,11 @@ class Mirror:
 
     def describe(self) -> bool:
         """Send the params and tags, unless the user has deleted the run. Return whether they were sent."""
-        manifest = self.run.manifest
-        with reaching():
-            parent = self._client.get_run(self.id)
-            if active := parent.info.lifecycle_stage == "active":
-                new = {k: v for k, v in manifest.params.items() if metrics.key(k) not in parent.data.params}
-                self._log(self.id, _Update(params=new, tags=manifest.tags))
-        return active
+        return reach(self.connection.store, self._describe)
 
     def push(self) -> None:
-        """Send all of a run that has ended."""
-        if not self.describe():
-            return
-        manifest, records = self.run.manifest, self.run.records()
+        """Send all of a run that has ended. Files go last, so that a fault of the artifact store leaves no run open."""
+        store, records = self.connection.store, self.run.records()
         candidates = {
             record.candidate.sha256: record.candidate
             for record in records
@@ -64,12 +58,37 @@ class Mirror:
         }
         updates = _updates(records, candidates)
         updates[None].points += [(name, value, 0) for name, value in metrics.figures(self.run.result)]
-        with reaching():
-            self._log(self.id, updates[None])
+        with self._ending_if_refused():
+            if not self.describe():
+                return
+            reach(store, partial(self._log, self.id, updates[None]))
             for sha256, candidate in candidates.items():
-                self._push_child(candidate, updates[sha256])
-            self._upload(self.id, self.run.folder)
-            self._client.set_terminated(self.id, manifest.status, manifest.ended_ms)
+                reach(store, partial(self._push_child, candidate, updates[sha256]))
+        reach(store, self._end)
+        reach(store, partial(self._upload, self.id, self.run.folder))
+        for sha256 in candidates:
+            reach(store, partial(self._upload, self._children[sha256], self.run.sources / sha256))
+
+    @contextmanager
+    def _ending_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused:
+            with suppress(Refused, Unreachable):
+                reach(self.connection.store, self._end)
+                for child in self._children.values():
+                    reach(self.connection.store, partial(self._client.set_terminated, child))
+            raise
+
+    def _end(self) -> None:
+        self._client.set_terminated(self.id, self.run.manifest.status, self.run.manifest.ended_ms)
+
+    def _describe(self) -> bool:
+        manifest, parent = self.run.manifest, self._client.get_run(self.id)
+        if active := parent.info.lifecycle_stage == "active":
+            new = {key: value for key, value in manifest.params.items() if metrics.key(key) not in parent.data.params}
+            self._log(self.id, _Update(params=new, tags=manifest.tags))
+        return active
 
     def _parent(self, fresh: bool) -> str:
         manifest = self.run.manifest
@@ -91,7 +110,6 @@ class Mirror:
         described = {"family": candidate.family, "sha256": sha256, "entry": candidate.entry}
         update.params = {key: str(value) for key, value in (candidate.params | described).items()}
         self._log(child, update)
-        self._upload(child, self.run.sources / sha256)
         self._client.set_terminated(child)
 
     def _create(self, name: str, tags: dict[str, str]) -> str:

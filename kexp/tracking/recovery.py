@@ -7,7 +7,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kexp.errors import KexpError
-from kexp.tracking.connection import Connection, Unreachable, connect
+from kexp.tracking.connection import Connection, connect
+from kexp.tracking.credentials import redacted
+from kexp.tracking.failures import Unreachable
 from kexp.tracking.folder import StoredRun
 from kexp.tracking.mirror import Mirror
 from kexp.tracking.report import write_reports
@@ -45,7 +47,8 @@ def _settle(run: StoredRun, connection: Connection | None) -> bool:
         run.save_manifest()
     if not (run.folder / "report.html").exists():
         write_reports(run)
-    if connection is None or connection.store.destination != manifest.destination:
+    # An earlier release kept the user's name in the destination.
+    if connection is None or connection.store.destination not in (manifest.destination, redacted(manifest.destination)):
         return False
     if connection.store.experiment != manifest.experiment:
         connection = connect(replace(connection.store, experiment=manifest.experiment))

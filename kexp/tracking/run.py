@@ -14,14 +14,16 @@ from kexp.errors import KexpError
 from kexp.files import write_whole, writing
 from kexp.records import Note, Proposed, Workload
 from kexp.tracking import journal
-from kexp.tracking.connection import Connection, Unreachable, connect
+from kexp.tracking.connection import Connection, connect
+from kexp.tracking.credentials import without_secrets
+from kexp.tracking.failures import Refused, Unreachable
 from kexp.tracking.folder import RESULT_SCHEMA, Manifest, StoredRun
 from kexp.tracking.inputs import keep_inputs
 from kexp.tracking.mirror import Mirror
 from kexp.tracking.recovery import ownership, recover
 from kexp.tracking.report import write_reports
 from kexp.tracking.revision import revisions
-from kexp.tracking.store import Store, without_passwords
+from kexp.tracking.store import Store
 from kexp.tracking.summary import outcome
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ class Run(StoredRun):
 
     def describe(self, params: Mapping[str, object]) -> None:
         """MLflow keeps the first value that it was sent for a param."""
-        self.params.update({key: without_passwords(str(value)) for key, value in params.items()})
+        self.params.update({key: without_secrets(str(value), self.store.uri) for key, value in params.items()})
         self.save_manifest()
 
     def tag(self, key: str, value: object) -> None:
@@ -69,7 +71,7 @@ class Run(StoredRun):
     def sync(self) -> None:
         """Mirrors the params and tags. After one failure it does nothing, so that a dead server costs one wait."""
         if self._mirror:
-            with self._or_offline():
+            with self._or_offline(), suppress(Refused):  # the run's end meets it again, and says so
                 self._mirror.describe()
 
     def finish(self, result: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,12 +83,13 @@ class Run(StoredRun):
         if "decision" in full or "passed" in full:
             self.manifest.tags["decision"] = outcome(full)
         if self._connection is None:
-            with suppress(Unreachable, KexpError):  # the user has been told
+            with self._or_kept(), suppress(Unreachable):  # the user has been told of the outage
                 self._connection = connect(self.store)
         self._end("FINISHED")
         return full
 
     def _begin(self) -> None:
+        """A refusal ends the command here, before it has done any work."""
         if self._connection:
             with self._or_offline():
                 self._mirror = Mirror(self._connection, self, fresh=True)
@@ -99,7 +102,7 @@ class Run(StoredRun):
         self.save_manifest()
         write_reports(self)
         if self._connection:
-            with self._or_offline():
+            with self._or_offline(), self._or_kept():
                 self._mirror = self._mirror or Mirror(self._connection, self)
                 self._mirror.push()
                 (self.store.pending / self.folder.name).unlink(missing_ok=True)
@@ -111,6 +114,15 @@ class Run(StoredRun):
         except Unreachable as error:
             self._connection = self._mirror = None
             _warn(self.store, error)
+
+    @contextmanager
+    def _or_kept(self) -> Iterator[None]:
+        """Once the work is done, an error of MLflow's must not take the result with it."""
+        try:
+            yield
+        except KexpError as error:
+            if str(error) != self.manifest.tags.get("error"):
+                log.warning("%s\nThe run is kept in %s. After that, any command uploads it.", error, self.folder)
 
 
 @contextmanager
@@ -135,7 +147,7 @@ def start_run(
         experiment=store.experiment,
         destination=store.destination,
         started_ms=int(now.timestamp() * 1000),
-        config=json.loads(without_passwords(json.dumps(config, default=journal.plain))),
+        config=_redacted(json.loads(json.dumps(config, default=journal.plain)), store),
         params=revisions(),
         tags={"sweep": store.sweep} if store.sweep else {},
     )
@@ -155,10 +167,18 @@ def start_run(
         except BaseException as error:
             run._mirror = None  # one of its calls may have been cut short
             if isinstance(error, Exception):
-                manifest.tags["error"] = without_passwords(str(error)) or type(error).__name__
+                manifest.tags["error"] = without_secrets(str(error), store.uri) or type(error).__name__
             with suppress(KexpError):  # on a full disk, the next command does it
                 run._end("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
+
+
+def _redacted(value: Any, store: Store) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item, store) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item, store) for item in value]
+    return without_secrets(value, store.uri) if isinstance(value, str) else value
 
 
 def _warn(store: Store, error: Unreachable) -> None:

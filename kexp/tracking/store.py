@@ -1,10 +1,11 @@
 """Where runs are kept."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
+
+from kexp.tracking.credentials import encoded, redacted
 
 _SQLITE = "sqlite:///"
 
@@ -12,13 +13,14 @@ _SQLITE = "sqlite:///"
 @dataclass(frozen=True)
 class Store:
     root: Path = field(default_factory=lambda: Path("mlruns"))  # holds the run folders, wherever MLflow is
-    uri: str | None = None  # else MLFLOW_TRACKING_URI, else SQLite in `root`
-    experiment: str = "kexp"
+    uri: str | None = field(default=None, repr=False)  # else MLFLOW_TRACKING_URI, else SQLite in `root`
+    experiment: str = ""  # else MLFLOW_EXPERIMENT_NAME, else kexp
     sweep: str | None = None  # the tag that groups the runs that are started in this store
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "root", Path(self.root).expanduser().resolve())
         object.__setattr__(self, "uri", self.uri or os.environ.get("MLFLOW_TRACKING_URI") or None)
+        object.__setattr__(self, "experiment", self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "kexp")
 
     @property
     def runs(self) -> Path:
@@ -40,7 +42,7 @@ class Store:
 
     @property
     def tracking_uri(self) -> str:
-        return sqlite_uri(self.database) if self.database else str(self.uri).rstrip("/")
+        return sqlite_uri(self.database) if self.database else encoded(str(self.uri)).rstrip("/")
 
     @property
     def is_server(self) -> bool:
@@ -49,15 +51,12 @@ class Store:
 
     @property
     def destination(self) -> str:
-        """Identifies the MLflow store with no password, and in a way that survives a move of `root`."""
+        """Identifies the MLflow store with no secret, and in a way that survives a move of `root`."""
         if self.database and self.database.is_relative_to(self.root):
             return self.database.relative_to(self.root).as_posix()
-        return without_passwords(self.tracking_uri)
+        return redacted(self.tracking_uri)
 
 
 def sqlite_uri(database: Path) -> str:
-    return _SQLITE + quote(str(database))  # unquoted, a folder with `?` or `%20` in its name opens another file
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/\s:@\"]*:)[^/\s\"]*@", r"\1***@", text)
+    """SQLAlchemy decodes the path from 2.1 on. Unquoted, a folder with `?` or `%20` in its name opens another file."""
+    return _SQLITE + str(database).replace("%", "%25").replace("?", "%3F")

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from kexp.errors import KexpError
-from kexp.tracking.connection import Unreachable, connect
+from kexp.tracking.connection import connect
+from kexp.tracking.failures import Unreachable
 from kexp.tracking.recovery import recover
 from kexp.tracking.store import Store
 

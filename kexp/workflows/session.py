@@ -1,8 +1,11 @@
 """What every measuring command starts with: a recorded run, and a bench whose environment is in that record."""
 
+import errno
+import os
 import platform
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any, TypeVar
@@ -15,7 +18,7 @@ from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed, Limits, Zygote
 from kexp.errors import KexpError, check_choice
 from kexp.gates import GATES, Gate
-from kexp.records import DeviceSpec, Record, Workload, shape_text
+from kexp.records import DeviceSpec, Record, Trial, Workload, shape_text
 from kexp.runtime import native
 from kexp.search.stages import Steps
 from kexp.tracking import Run, Store, start_run
@@ -26,6 +29,8 @@ from kexp.workflows.locks import device_lock
 from kexp.workflows.outcome import Report
 
 T = TypeVar("T")
+
+DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]  # a compiler passes on only the words
 
 
 def store_of(config: CommonConfig) -> Store:
@@ -104,6 +109,7 @@ def follow(run: Run, stream: Iterable[Record], report: Report) -> list[Record]:
     """Stores and reports each record before it asks for the next, so a source is stored before any of it runs."""
     records = []
     for record in stream:
+        _check_disk(record)
         run.add(record)
         report(record)
         records.append(record)
@@ -117,6 +123,15 @@ def result_of(run: Run, steps: Steps[T]) -> T:
             run.add(next(steps))
         except StopIteration as end:
             return end.value
+
+
+def _check_disk(record: Record) -> None:
+    """A candidate that could not be built for lack of space has not been tried, so there can be no verdict on it."""
+    if isinstance(record, Trial) and (cause := next((text for text in DISK_FULL if text in record.reason), None)):
+        raise KexpError(
+            f"A kernel could not be built: {cause}. Free some space for {native.cache_folder()} and "
+            f"{tempfile.gettempdir()}, or move them with XDG_CACHE_HOME and TMPDIR."
+        )
 
 
 def _versions() -> dict[str, str]:

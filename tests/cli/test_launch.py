@@ -2,11 +2,16 @@
 
 import csv
 import json
+import os
 import signal
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
+from omegaconf import OmegaConf
 
 from kexp.cli.arguments import Arguments
+from kexp.cli.concealment import concealed
 from kexp.errors import KexpError
 
 COMMAND = """
@@ -24,6 +29,8 @@ def run_optimize(config: OptimizeConfig):
             raise ZeroDivisionError("a fault")
         case "crashing":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "measuring_uri":
+            return {"length": len(config.tracking.uri)}
         case "waiting":
             print("waiting")
             signal.pause()
@@ -75,6 +82,49 @@ def test_the_keys_that_were_given_reach_the_command_but_not_the_stored_config(ru
     assert run("dtype=float32", "+device.index=0", "json=r.json") == (0, "")
     result = json.loads((workdir / "r.json").read_text())
     assert result["given"] == ["device.index", "dtype", "json"] and "given" not in result["config"]
+
+
+@pytest.mark.parametrize(
+    ("word", "uris"),
+    [
+        ("tracking.uri=http://me:s3cret@a", ["http://me:s3cret@a"]),
+        ("tracking.uri='http://me:s3cret x@a'", ["http://me:s3cret x@a"]),
+        ("tracking.uri=http://me:s3cret,'${x@a?t=s3cret", ["http://me:s3cret,'${x@a?t=s3cret"]),
+        ("tracking.uri=http://me:s3cret,s3cret@a", ["http://me:s3cret,s3cret@a"]),
+        ("tracking.uri=http://s3cret@a,'http://b?t=s3cret'", ["http://s3cret@a", "http://b?t=s3cret"]),
+        ("tracking={uri:'http://s3cret@a'}", ["http://s3cret@a"]),
+        ("tracking.uri=http://me:${oc.env:PASSWORD}@a", ["http://me:mine@a"]),
+    ],
+)
+def test_hydra_is_given_no_secret_and_resolves_the_same_uri(monkeypatch, word, uris):
+    monkeypatch.setattr(os, "environ", {"PASSWORD": "mine"})
+    (given,) = Arguments.read(["-m", *concealed(word)]).overrides
+    override = OverridesParser.create().parse_override(given)
+    values = list(override.sweep_iterator(Transformer.encode)) if override.is_sweep_override() else [override.value()]
+    assert "s3cret" not in given
+    assert list(OmegaConf.create([value.strip("'") for value in values])) == uris
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("where", ["command", "file"])
+def test_no_secret_reaches_a_launchers_files_or_the_terminal(run, workdir, tmp_path, where):
+    uri = "http://me@corp.example:s3cret/x@127.0.0.1:1"
+    (tmp_path / "mine/lab").mkdir(parents=True)
+    (tmp_path / "mine/lab/ours.yaml").write_text(f"# @package _global_\ntracking:\n  uri: {uri}\n")
+    given = [f"tracking.uri={uri}"] if where == "command" else ["+lab=ours", f"--config-dir={tmp_path}/mine"]
+    status, output = run("-m", "hydra/launcher=submitit_local", "dtype=measuring_uri", "json=r.json", *given)
+    assert status == 0 and "s3cret" not in output
+    assert json.loads((workdir / "r.json").read_text())[0]["length"] == len(uri)
+    files = [path for path in workdir.rglob("*") if path.is_file()]
+    assert sum(path.suffix == ".pkl" for path in files) == 2
+    assert [path for path in files if b"s3cret" in path.read_bytes()] == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("word", ["http://me:s3cret@a", "--uri=http://s3cret@a", "tracking.url=http://s3cret@a,b"])
+def test_a_mistyped_uri_is_not_repeated(run, word):
+    status, output = run(word)
+    assert status == 1 and "s3cret" not in output
 
 
 def test_a_run_id_is_never_read_as_a_number():

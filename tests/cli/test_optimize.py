@@ -74,3 +74,14 @@ def test_a_failed_calibration_is_kept_and_the_next_run_says_so(command):
     assert result["calibration"] == calibration["run_id"]
     assert "FAILED: a gain of 10% was found in only 0 of 2" in output
     assert "gate=block bounds no error" in output
+
+
+@pytest.mark.full
+def test_a_full_kernel_cache_is_an_error_and_no_rejection(python, workdir, monkeypatch):
+    compiler = workdir / "compiler"
+    compiler.write_text("#!/bin/sh\necho 'ld: final link failed: No space left on device' >&2\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    process = python("-m", "kexp.optimize", *TINY, "family=cpp", "family.budget=1", "baselines=[eager]")
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "XDG_CACHE_HOME" in output and "Rejected" not in output

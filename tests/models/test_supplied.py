@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from kexp.errors import KexpError
@@ -97,3 +99,8 @@ def test_a_blank_file_or_one_in_another_encoding_is_refused(tmp_path, content, m
     (tmp_path / "requests.txt").write_bytes(content)
     with pytest.raises(KexpError, match=message):
         read_requests(tmp_path / "requests.txt")
+
+
+def test_a_file_without_an_end_is_refused():
+    with pytest.raises(KexpError, match="larger than 64 MiB"):
+        rank_supplied(Path("/dev/zero"))

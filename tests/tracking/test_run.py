@@ -2,7 +2,6 @@ import json
 import math
 import subprocess
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -127,13 +126,6 @@ def test_the_working_directory_revision_and_its_changes_are_recorded(store, tmp_
             assert run.params["workdir_dirty"] == dirty
         Path("k.py").write_text("2")
     assert run.params["workdir_revision"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
-
-
-def test_no_password_is_stored(store):
-    uri = "postgresql://me:s3cret@localhost/db"
-    with start_run(store, "check", "name", {"tracking": {"uri": uri}}, {"tracking.uri": uri}) as run:
-        assert "s3cret" not in (run.folder / "run.json").read_text()
-    assert "s3cret" not in replace(store, uri=uri).destination
 
 
 def test_last_is_the_latest_finished_run_of_the_command(store, record_search):

@@ -15,6 +15,7 @@ import pytest
 
 from kexp.tracking import Store, find_run
 from kexp.tracking.connection import QUIET, connect
+from kexp.tracking.failures import Refused
 
 pytestmark = pytest.mark.full
 
@@ -88,3 +89,9 @@ def test_runs_reach_a_shared_server_once_and_open_on_another_machine(
             fetched = find_run(elsewhere, run.id)
             assert fetched.records() == search
             assert fetched.result == run.result
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("kexp@", "nobody:s3cret@"), ("/postgres", "/none")])
+def test_a_wrong_login_to_a_database_is_no_outage(postgres, tmp_path, right, wrong):
+    with pytest.raises(Refused, match="Check the user, the password and the database"):
+        connect(Store(tmp_path, wrong.join(postgres.rsplit(right, 1))))

@@ -101,3 +101,9 @@ def test_cuda_without_a_gpu_never_falls_back():
 def test_a_default_shape_grows_until_a_gpu_takes_longer_than_a_launch(op, dtype, batch):
     [workload] = workloads(configure(OptimizeConfig, {"op": op, "dtype": dtype, "device": "cpu"}))
     assert sized_for_a_gpu(workload, tf32=False).shape == (batch, *workload.shape[1:])
+
+
+@pytest.mark.parametrize("keys", [["shape=1x1x2000000x8"], ["shape=1x1x200000x8", "op.keys=2000000"]])
+def test_attention_whose_scores_would_not_fit_in_memory_is_refused(keys):
+    with pytest.raises(KexpError, match="Choose a smaller shape"):
+        plan("op=attention", *keys)

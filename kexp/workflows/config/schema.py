@@ -15,7 +15,7 @@ class LimitsConfig:
 @dataclass
 class TrackingConfig:
     uri: str | None
-    experiment: str
+    experiment: str | None
     sweep: str | None
 
 

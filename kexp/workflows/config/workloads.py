@@ -163,7 +163,8 @@ def _check(workload: Workload, op: Op) -> None:
     eps = workload.op.options.get("eps", 0)
     if not 0 <= eps < math.inf:
         raise KexpError(f"op.eps is {eps}; give a finite number of 0 or more.")
-    needed, free = ops.counts(workload).elements_moved * BYTES_PER_ELEMENT, host.available_bytes()
+    counts, free = ops.counts(workload), host.available_bytes()
+    needed = counts.elements_moved * BYTES_PER_ELEMENT + counts.reference_elements * torch.float64.itemsize
     if needed > free:
         raise KexpError(
             f"Validating {op.name} at {text} needs about {needed / 2**30:,.1f} GiB of memory, and {free / 2**30:.1f} "
