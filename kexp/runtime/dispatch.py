@@ -133,11 +133,13 @@ class Dispatcher:
         return sum(variant.calls for variant in self.flat_forwards())
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if (idling := self.idling) is not None:
+        idling, shared = self.idling, self.shared
+        if idling is not None:
             if idling.cause.holds(args):
                 return self._run_idle(idling, args, kwargs)
             self.idling = None
-        shared = self.shared
+        if torch.compiler.is_compiling():  # as it is during `torch.export`
+            return NotImplemented
         if reason := fallbacks.TRAINING if self.module.training else _unusual_mode():
             return self._fall_back(reason, cause=idle.in_mode(self.module, reason))
         arguments = by_name(self.parameters, args, kwargs)
@@ -165,12 +167,10 @@ class Dispatcher:
         idling.fallback.count += 1
         shared, bypass = self.shared, idling.bypass
         if bypass is None:  # they have all been called once by now
-            inner = {one: its.own for one in shared.regions if is_inside(one.path, self.path) and (its := one.idling)}
-            inner = {one: cause for one, cause in inner.items() if idle.is_implied(cause, idling.cause)}
-            probes = [*idling.cause.probes, *(cause.probes[-1] for cause in inner.values())]
-            bypass = Bypass([region.override for region in inner])
-            self.idling = Idle(idling.own, idling.fallback, Cause(idling.own.test, probes), bypass)
-        elif bypass.overrides and not idling.fallback.count % idle.RECHECK_CALLS:
+            inner = {one: its.cause for one in shared.regions if is_inside(one.path, self.path) and (its := one.idling)}
+            implied = [one.override for one, cause in inner.items() if idle.is_implied(cause, idling.cause)]
+            bypass = idling.bypass = Bypass(implied)
+        elif not idling.fallback.count % idle.RECHECK_CALLS:
             self.idling = None
             return NotImplemented
         if not (bypass.overrides and shared.may_bypass):
@@ -186,7 +186,7 @@ class Dispatcher:
         if state is None or state.changed():
             state = self._renew(state)
         if problem := state.snapshot.problem() or state.weights.problem:
-            return self._fall_back(problem, cause=self._other_weight(state.snapshot, problem))
+            return self._failed_guard(state.snapshot, problem)
         if torch.is_grad_enabled() and any(map(_requires_grad, state.snapshot.tensors)):
             weight = next(filter(_requires_grad, state.snapshot.tensors))
             return self._fall_back(fallbacks.GRADIENTS, cause=idle.with_gradients(self.module, weight))
@@ -234,12 +234,14 @@ class Dispatcher:
             return self._fall_back(reason, cause=idle.for_good(self.module))
         return self._fall_back(reason, explain=lambda: detail)
 
-    def _other_weight(self, snapshot: Snapshot, problem: str) -> Cause | None:
-        if not (snapshot.failed and (traced := fallbacks.traced_placement(problem))):
-            return None
-        guard = snapshot.failed[-1]
-        weight = follow(self.module, guard.path) if problem.endswith(guard.expected) else None
-        return idle.with_other_weight(self.module, weight, *traced) if isinstance(weight, torch.Tensor) else None
+    def _failed_guard(self, snapshot: Snapshot, problem: str) -> Any:
+        if not (guard := snapshot.failed_guard(problem)):
+            return self._fall_back(problem)
+        if not isinstance(value := follow(self.module, guard.path), torch.Tensor):
+            cause = idle.with_failed_guard(self.module, snapshot.watch_path(guard.path))
+            return self._fall_back(problem, cause=cause, warn=False)  # it may stop only a part of the bundle
+        traced = fallbacks.traced_placement(problem)
+        return self._fall_back(problem, cause=idle.with_other_weight(self.module, value, *traced) if traced else None)
 
     def _other_arguments(
         self, arguments: dict[str, Any], args: Sequence[Any], variants: list[FlatForward], declines: list[Any]
@@ -274,6 +276,7 @@ class Dispatcher:
         key: Hashable = None,
         explain: Callable[[], str | None] = lambda: None,
         cause: Cause | None = None,
+        warn: bool = True,
     ) -> Any:
         """Count a fallback. `explain` runs once for each key. Later calls check only `cause`, while it holds."""
         if (fallback := self.fallbacks.get((reason, key))) is None:
@@ -282,7 +285,8 @@ class Dispatcher:
         if self.shared.strict:
             raise FallbackError(Fallback(reason, explain()).message(self.path))
         if cause:
-            self.idling = Idle(cause, fallback, cause)
+            self.idling = Idle(cause, fallback)
+        if cause and warn:
             self.shared.warn_once(fallback.message(self.path))
         return NotImplemented
 

@@ -1,7 +1,6 @@
 """Makes a fallback cheap while its cause lasts: one test stands for the guards of a region and those in it."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,42 +8,44 @@ import torch
 from torch import Tensor, nn
 
 from kexp.runtime.fallbacks import AUTOCAST, OTHER_DEFAULT_DTYPE, TRAINING, Fallback
+from kexp.runtime.guards.watch import Watch
 from kexp.runtime.override import Bypass
 
-RECHECK_CALLS = 100  # bypassed regions then run once, for what no probe sees, such as a replaced weight
+RECHECK_CALLS = 100  # all guards then run once, for what the cause does not show, such as an inner region's own
 
-Probe = tuple[Callable[[Any, str], Any], Any, str]  # a getter, an object and a name
+Entry = tuple[dict[str, Any], str]  # a dict and a key
 Test = Callable[[Sequence[Any]], Any]  # of the thread's modes, or of a call's positional arguments
 
 
 class Cause:
-    """Holds while the test passes and each probe reads the same object as now. The last probe is the cause itself."""
+    """Holds while the test passes, `lasts()` is true, and the entries and the module's mode stay as they are now."""
 
-    def __init__(self, test: Test | None, probes: Iterable[Probe]) -> None:
-        self.test, self.probes = test, list({(id(probe[1]), probe[2]): probe for probe in probes}.values())
-        self._columns = tuple(zip(*self.probes, strict=True))
-        self._values = list(map(operator.call, *self._columns))
+    def __init__(
+        self, module: nn.Module, test: Test | None = None, lasts: Callable[[], Any] | None = None, *entries: Entry
+    ) -> None:
+        self.test, self._lasts = test, lasts
+        self._entries = [(table, key, table[key]) for table, key in ((vars(module), "training"), *entries)]
 
     def holds(self, args: Sequence[Any]) -> bool:
-        if self.test is not None and not self.test(args):
-            return False
-        return all(map(operator.is_, map(operator.call, *self._columns), self._values))
+        for table, key, value in self._entries:  # a plain loop, as in `Bypass`
+            if key not in table or table[key] is not value:
+                return False
+        return (self.test is None or self.test(args)) and (self._lasts is None or self._lasts())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Idle:
-    own: Cause  # the region's
+    cause: Cause
     fallback: Fallback
-    cause: Cause  # that, and those of the regions that it bypasses
     bypass: Bypass | None = None  # None until the regions inside it have been called
 
 
 def in_mode(module: nn.Module, reason: str) -> Cause | None:
-    return Cause(_MODES[reason], [_training(module)]) if reason in _MODES else None
+    return Cause(module, _MODES[reason]) if reason in _MODES else None
 
 
 def for_good(module: nn.Module) -> Cause:
-    return Cause(None, [_training(module)])
+    return Cause(module)
 
 
 def with_gradients(module: nn.Module, weight: Tensor) -> Cause | None:
@@ -59,8 +60,12 @@ def with_other_weight(module: nn.Module, weight: Tensor, dtype: str, device: str
     return None if getattr(weight, on_device, True) else _weight_cause(None, module, weight, on_device)
 
 
+def with_failed_guard(module: nn.Module, places: Watch) -> Cause:
+    return Cause(module, None, lambda: not places.changed())
+
+
 def with_argument(module: nn.Module, test: Test) -> Cause:
-    return Cause(test, [_training(module)])
+    return Cause(module, test)
 
 
 def needs_gradient(args: Sequence[Any]) -> Any:
@@ -87,21 +92,17 @@ _MODES: dict[str, Test | None] = {
 }
 
 
-def _training(module: nn.Module) -> Probe:
-    return dict.get, vars(module), "training"
-
-
 def _weight_cause(test: Test | None, module: nn.Module, weight: Tensor, attribute: str) -> Cause | None:
-    links = _links(module, weight)
-    return Cause(test, [_training(module), *links, (getattr, weight, attribute)]) if links else None
+    links, value = _links(module, weight), getattr(weight, attribute)
+    return Cause(module, test, lambda: getattr(weight, attribute) is value, *links) if links else None
 
 
-def _links(module: nn.Module, weight: Tensor) -> list[Probe]:
+def _links(module: nn.Module, weight: Tensor) -> list[Entry]:
     """Return the dict entries that lead from the module to the weight."""
     for table in (module._parameters, module._buffers):
         if name := next((name for name, item in table.items() if item is weight), None):
-            return [(dict.get, table, name)]
+            return [(table, name)]
     for name, child in module.named_children():
         if inner := _links(child, weight):
-            return [(dict.get, module._modules, name), *inner]
+            return [(module._modules, name), *inner]
     return []

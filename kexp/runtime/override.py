@@ -5,8 +5,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 # `copy`, `pickle`, cloudpickle and `nn.DataParallel` look these up on the instance. Left alone, they would give the
 # copy a forward that is bound to the original.
@@ -67,29 +67,37 @@ class Override:
 
 
 class Bypass:
-    """Lifts overrides for the length of a call, so that they cost nothing in it. Each loop over them runs in C."""
+    """Lifts overrides for the length of a call, so that they cost nothing in it.
+
+    A forward evicts the CPU's caches, except of the interpreter's own loop. So plain loops beat `map` here.
+    """
 
     def __init__(self, overrides: Sequence[Override]) -> None:
-        self.overrides = overrides
-        self._tables, self._names = [one.attributes for one in overrides], ["forward"] * len(overrides)
-        self._forwards, self._defaults = [one.forward for one in overrides], [None] * len(overrides)
+        self.overrides, self._entries = overrides, [(one.attributes, one.forward) for one in overrides]
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run the module's original forward. Return NotImplemented if an override has been wrapped, or is lifted."""
-        if list(map(dict.get, self._tables, self._names)) != self._forwards:
-            return NotImplemented
+        for table, forward in self._entries:
+            if "forward" not in table or table["forward"] is not forward:
+                return NotImplemented
         try:
-            list(map(dict.pop, self._tables, self._names, self._defaults))
+            for table, forward in self._entries:
+                if "forward" in table and table["forward"] is forward:  # another thread may have got there first
+                    del table["forward"]
             return type(module).forward(module, *args, **kwargs)
         finally:
-            if list(map(dict.setdefault, self._tables, self._names, self._forwards)) != self._forwards:
-                for override in self.overrides:  # the call wrapped a forward for a while, and put the plain one back
-                    plain = getattr(type(override.module), "forward", None)
-                    if plain and getattr(override.attributes["forward"], "__func__", None) is plain:
-                        override.attributes["forward"] = override.forward
+            for table, forward in self._entries:
+                if "forward" not in table or _is_plain(table["forward"], forward):
+                    table["forward"] = forward
             if self.overrides[-1].module is None:  # the bundle was undone meanwhile
                 for override in self.overrides:
                     override.restore(override.attributes)
+
+
+def _is_plain(found: Any, forward: types.MethodType) -> bool:
+    """Whether the call wrapped a forward for a while, and put back the plain one that it had found."""
+    module: Any = forward.__self__
+    return found == types.MethodType(type(module).forward, module)
 
 
 def _override_behind(method: Any) -> Override | None:
@@ -105,7 +113,7 @@ def _forward(override: Override, earlier: Any) -> Callable[..., Any]:
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A class's own `__deepcopy__` gives this function to the copy too, bound to the copy.
-        if not torch.compiler.is_compiling() and override is not None:
+        if not is_dynamo_compiling() and override is not None:
             run = override.run
             if run is not None and module is override.module:
                 result = run(args, kwargs)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from kexp.models.sources import tiny
 from kexp.runtime import FallbackError, apply, idle, native
 from kexp.runtime.fallbacks import OTHER_ARGUMENTS
 from tests.runtime import block
@@ -151,6 +152,36 @@ def test_a_bundle_that_serves_nothing_warns_once_costs_little_and_recovers(bundl
     assert handle.calls == {"": 1, "head": 1}
 
 
+def linear(self, input):
+    return input @ self.weight.T + (0 if self.bias is None else self.bias)
+
+
+def norm(self, x):
+    return self.weight * x / x.norm(dim=-1, keepdim=True)
+
+
+@pytest.mark.parametrize("attribute", ["forward", "__code__"])
+def test_a_bundle_whose_code_has_changed_costs_little_and_recovers(bundle, monkeypatch, attribute):
+    handle, eager, call = apply(model := make(), bundle), make(), (*tokens(), None)
+    with monkeypatch.context() as patch:
+        for cls, code in ((nn.Linear, linear), (tiny.Norm, norm)):
+            owner, value = (cls, code) if attribute == "forward" else (cls.forward, code.__code__)
+            patch.setattr(owner, attribute, value)
+        model(*call), model(*call), eager(*call)
+        assert python_calls(lambda: model(*call)) - python_calls(lambda: eager(*call)) <= 24  # for 21 regions
+        assert handle.calls == {}
+    model.head(X), model(*call)
+    assert handle.calls == {"": 1, "head": 1}
+
+
+def test_the_regions_that_changed_code_does_not_touch_are_still_served(bundle, monkeypatch):
+    handle, call = apply(model := make(), bundle), (*tokens(), None)
+    monkeypatch.setattr(tiny.Norm, "forward", norm)
+    for _ in range(4):
+        torch.testing.assert_close(model(*call), make()(*call))
+    assert (handle.calls["head"], handle.calls["layers.1.up"]) == (4, 4)
+
+
 def test_a_bundle_whose_kernels_cannot_load_warns_once_and_costs_little(bundle, monkeypatch):
     monkeypatch.setattr(native, "cpu_features", lambda: frozenset(["other"]))
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -223,6 +254,28 @@ def test_an_error_or_an_undo_during_an_unserved_call_leaves_the_model_whole(bund
     model.train().norm.register_forward_hook(lambda *_: handle.undo())
     model(ids, mask)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot use the bundle")
+@pytest.mark.parametrize("is_unwrapped", [True, False])
+def test_a_forward_that_an_unserved_call_wraps_gets_its_region_back_once_unwrapped(bundle, is_unwrapped):
+    handle, call, seen = apply(model := make().train(), bundle), (*tokens(), None), []
+    head, ours = model.head, model.head.forward
+
+    def wrap(*_):
+        seen.append(plain := head.forward)
+        head.forward = lambda x: -plain(x)
+
+    model(*call)
+    hooks = [model.norm.register_forward_hook(wrap)]
+    hooks += [head.register_forward_hook(lambda *_: setattr(head, "forward", seen[0]))] if is_unwrapped else []
+    torch.testing.assert_close(model(*call)["logits"], -make()(*call)["logits"])
+    for hook in hooks:
+        hook.remove()
+    assert seen[0].__func__ is nn.Linear.forward  # the call ran past the region
+    assert (head.forward is ours) == is_unwrapped
+    torch.testing.assert_close(head.eval()(X), make().head(X) * (1 if is_unwrapped else -1))
+    assert handle.calls == ({"head": 1} if is_unwrapped else {})
 
 
 def test_an_input_that_needs_a_gradient_is_named_and_only_it_falls_back(bundle):

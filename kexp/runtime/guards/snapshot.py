@@ -64,16 +64,21 @@ class Snapshot:
             self._watch.entry(vars(one), "training", "forward")
             if one._modules:
                 self._watch.container(one._modules)
-        queried = {path for path in values if path and not self._watch_step(path[-1], values[path[:-1]], values[path])}
+        queried = {
+            path
+            for path in values
+            if path and not self._watch_step(self._watch, path[-1], values[path[:-1]], values[path])
+        }
         for value in distinct:
-            self._watch_value(value)
+            _watch_value(self._watch, value)
         self.failed: list[Guard] = []  # the guard that failed, after those on the objects that lead to it
         self._problem, passed = obstacle(module, self._modules[1:]), dict[Any, Any]()
         for guard, value in found:
             if guard.path in queried:
                 self._queries.append((guard, values[guard.path[:-1]], value, guard.failure(value, passed)))
-            elif not self._problem and (failure := guard.failure(value, passed)):
-                self._problem, self.failed = failure, _leading_to(guard.path, guards)
+            elif not self.failed and (failure := guard.failure(value, passed)):
+                self._problem, self.failed = self._problem or failure, _leading_to(guard.path, guards)
+                _watch_description(self._watch, value)
         self.is_static = not queried
         self._watch.start()
         self.tensors = [x for x in distinct if type(x) in PLAIN_TENSORS and x.layout is torch.strided]
@@ -100,9 +105,23 @@ class Snapshot:
         """The objects that `changed` reads."""
         return [*self._hooks, *self._watch.touched()]
 
-    def _watch_step(self, key: Key, owner: Any, value: Any) -> bool:
+    def failed_guard(self, problem: str) -> Guard | None:
+        """A guard that fails until a place on its path changes, unless `problem` is that of a query."""
+        return self.failed[-1] if self.failed and problem is self._problem else None
+
+    def watch_path(self, path: AttrPath) -> Watch:
+        """Watch only the places that lead to one value, and that value."""
+        watch, values = Watch(), self._values
+        for one in (path, *(key[1] for key in path if type(key) is tuple and key[0] == "is")):
+            for end in range(1, len(one) + 1):
+                self._watch_step(watch, one[end - 1], values[one[: end - 1]], values[one[:end]])
+        _watch_value(watch, value := values[path])
+        _watch_description(watch, value)
+        watch.start()
+        return watch
+
+    def _watch_step(self, watch: Watch, key: Key, owner: Any, value: Any) -> bool:
         """Watch one path step. Return False for a query, whose value can change while no dict or attribute does."""
-        watch = self._watch
         match key:
             case ("call" | "environ", *_):
                 return False
@@ -130,45 +149,56 @@ class Snapshot:
             case ("bytecode" | "source",) if isinstance(owner, FunctionType):
                 watch.attribute(owner, "__code__")
             case ("attribute", name):
-                return self._watch_attribute(owner, name, value)
+                return _watch_attribute(watch, owner, name, value)
             case str(name) if not isinstance(owner, CONTAINERS):
-                return self._watch_attribute(owner, name, value)
+                return _watch_attribute(watch, owner, name, value)
         return True
 
-    def _watch_attribute(self, owner: Any, name: str, value: Any) -> bool:
-        cls, tables = type(owner), own_tables(owner)
-        if isinstance(owner, threading.local):
-            return False
-        if cls is FunctionType and name in ("__defaults__", "__kwdefaults__"):
-            self._watch.attribute(owner, name)
-            return True
-        may_rename = isinstance(cls.__getattribute__, FunctionType)  # it may keep the value under any name
-        if may_rename and tables:
-            self._watch.container(tables[0])
-        if tables and not isinstance(owner, nn.Module | ModuleType):  # configs are loaded by replacing `__dict__`
-            self._watch.attribute(owner, "__dict__")
-        holder = next((table for table in tables if name in table), None)
-        if holder is None or holder is not tables[0] or not cls.__flags__ & IMMUTABLE_TYPE:
-            self._watch.class_entry(cls, name)
-        for table in tables if holder is None else [holder]:
-            self._watch.entry(table, name)
-        if holder is not None and holder[name] is value:
-            return True
-        defined = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
-        if type(defined) is MemberDescriptorType and value is not ABSENT and not cls.__flags__ & IMMUTABLE_TYPE:
-            self._watch.attribute(owner, name)
-            return True
-        if defined is value or (cls.__flags__ & IMMUTABLE_TYPE and defined is not ABSENT):
-            return True
-        # A custom `__getattribute__` may have returned another of the instance's attributes, which are all watched.
-        return may_rename and any(held is value for table in tables for held in table.values())
 
-    def _watch_value(self, value: Any) -> None:
-        if isinstance(value, list | dict | set):
-            self._watch.container(value)
-        elif isinstance(value, type) and not value.__flags__ & IMMUTABLE_TYPE:
-            self._watch.attribute(value, "__mro__")
-            self._watch.class_entry(value, *SPECIAL_METHODS)
+def _watch_attribute(watch: Watch, owner: Any, name: str, value: Any) -> bool:
+    cls, tables = type(owner), own_tables(owner)
+    if isinstance(owner, threading.local):
+        return False
+    if cls is FunctionType and name in ("__defaults__", "__kwdefaults__"):
+        watch.attribute(owner, name)
+        return True
+    may_rename = isinstance(cls.__getattribute__, FunctionType)  # it may keep the value under any name
+    if may_rename and tables:
+        watch.container(tables[0])
+    if tables and not isinstance(owner, nn.Module | ModuleType):  # configs are loaded by replacing `__dict__`
+        watch.attribute(owner, "__dict__")
+    holder = next((table for table in tables if name in table), None)
+    if holder is None or holder is not tables[0] or not cls.__flags__ & IMMUTABLE_TYPE:
+        watch.class_entry(cls, name)
+    for table in tables if holder is None else [holder]:
+        watch.entry(table, name)
+    if holder is not None and holder[name] is value:
+        return True
+    defined = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+    if type(defined) is MemberDescriptorType and value is not ABSENT and not cls.__flags__ & IMMUTABLE_TYPE:
+        watch.attribute(owner, name)
+        return True
+    if defined is value or (cls.__flags__ & IMMUTABLE_TYPE and defined is not ABSENT):
+        return True
+    # A custom `__getattribute__` may have returned another of the instance's attributes, which are all watched.
+    return may_rename and any(held is value for table in tables for held in table.values())
+
+
+def _watch_value(watch: Watch, value: Any) -> None:
+    if isinstance(value, list | dict | set):
+        watch.container(value)
+    elif isinstance(value, type) and not value.__flags__ & IMMUTABLE_TYPE:
+        watch.attribute(value, "__mro__")
+        watch.class_entry(value, *SPECIAL_METHODS)
+
+
+def _watch_description(watch: Watch, value: Any) -> None:
+    """What else may change how a value that failed its guard is described."""
+    watch.class_of(value)
+    if _is_module(value):
+        watch.container(value._modules)
+    elif type(value) is FunctionType:
+        watch.attribute(value, "__code__")
 
 
 def _read(guards: Sequence[Guard], values: Values) -> list[tuple[Guard, Any]]:
