@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp.compiler.capture.regions import SIZES, Regions
+from kexp.compiler.capture.tracing import Trace
 from kexp.compiler.codegen.forward import Forward, write_forward
 from kexp.compiler.codegen.regions_file import RegionsFile
 from kexp.compiler.ir import Graph, Step
@@ -14,6 +15,7 @@ from kexp.compiler.kernels import Kernels
 from kexp.compiler.passes import cuda_graphs, fusion, in_place
 from kexp.compiler.passes.patterns import drop_no_ops, find_attention, find_rope, share_heads
 from kexp.compiler.passes.placement import chosen_spec, is_wanted, place_kernels
+from kexp.compiler.passes.switches import check_switches
 from kexp.compiler.passes.tensor_calls import Callee, call_with_tensors
 from kexp.errors import KexpError
 from kexp.kernels.cpp.sources import HERE
@@ -61,9 +63,10 @@ def generate(
         raise KexpError(f"The largest region is one of {', '.join(SIZES)}, not {largest!r}.")
     kernels, plan, files = kernels or Kernels(), RegionsFile(), set[str]()
     regions = [region for region in found.regions if SIZES.index(region.size) <= SIZES.index(largest)]
-    forwards: dict[int, tuple[Forward, Counter[str]]] = {}
+    forwards: dict[int, tuple[Trace, Forward, Counter[str]]] = {}  # by the id of the trace, which it keeps in use
     for region in regions:
-        for trace in region.traces:
+        has_graph = "cuda_graphs" in rewrites and any(cuda_graphs.is_captured(region, one) for one in region.traces)
+        for trace in region.traces if has_graph else check_switches(region.traces):  # a replay would skip the checks
             graphed = "cuda_graphs" in rewrites and cuda_graphs.is_captured(region, trace)
             if "cuda_graphs" in rewrites and not graphed and cuda_graphs.hides_a_graph(region, regions):
                 continue
@@ -72,8 +75,8 @@ def generate(
                 calls = _count_calls(graph, kernels)
                 graph = in_place.edit_in_place(_call_entries(graph, kernels))
                 forward = write_forward(graph, trace.known, kernels, rewrites)
-                forwards[id(trace)] = forward, calls
-            forward, calls = forwards[id(trace)]
+                forwards[id(trace)] = trace, forward, calls
+            _, forward, calls = forwards[id(trace)]
             is_long = region.size != "leaf" and len(trace.graph.steps) >= min_plain_steps
             if calls or is_long or graphed:
                 plan.add(region.path, region.parameters, trace, forward, calls, graphed)

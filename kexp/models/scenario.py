@@ -1,5 +1,6 @@
 """What a model is asked to do, and how it is made to do it."""
 
+import contextlib
 import copy
 import random
 import time
@@ -47,6 +48,7 @@ class Scenario:
     shape: Shape = ()  # of an input, and for a decode the steps; `inputs.resolve` fills in this and the next
     edits_inputs: bool = False
     submodule: str | None = None  # for a call that a run made: the path of the module whose `forward` got it
+    cache_off: bool = False  # its configs have `use_cache=False` meanwhile, as sentence-transformers loads them
 
     @property
     def name(self) -> str:
@@ -77,7 +79,8 @@ class Scenario:
         if self.phase != "forward":
             return call.args[0](module) if self.phase == "run" else _generate(module, call, 1)
         forward = module if self.submodule is None else module.get_submodule(self.submodule).forward
-        return forward(*call.args, **call.kwargs)
+        with _cache_off(module) if self.cache_off else contextlib.nullcontext():
+            return forward(*call.args, **call.kwargs)
 
 
 def copied(call: ModelCall) -> ModelCall:
@@ -121,6 +124,23 @@ def reseed(python_too: bool) -> None:
     if python_too:
         random.seed(0)
         np.random.seed(0)
+
+
+def caching_configs(module: torch.nn.Module) -> list[Any]:
+    configs = (getattr(one, "config", None) for one in module.modules())
+    return [config for config in configs if getattr(config, "use_cache", None) is True]
+
+
+@contextlib.contextmanager
+def _cache_off(module: torch.nn.Module) -> Iterator[None]:
+    configs = caching_configs(module)
+    try:
+        for config in configs:
+            config.use_cache = False
+        yield
+    finally:
+        for config in configs:
+            config.use_cache = True
 
 
 def _generate(module: Any, call: ModelCall, tokens: int, **more: Any) -> Any:

@@ -11,7 +11,16 @@ import torch
 
 from kexp.errors import KexpError
 from kexp.models import inputs
-from kexp.models.scenario import GREEDY, ModelCall, Scenario, copied, map_leaves, named_leaves, tensors_in
+from kexp.models.scenario import (
+    GREEDY,
+    ModelCall,
+    Scenario,
+    caching_configs,
+    copied,
+    map_leaves,
+    named_leaves,
+    tensors_in,
+)
 from kexp.models.sources.hub import HubSource
 from kexp.models.sources.loading import load
 from kexp.models.sources.python import is_plain
@@ -64,6 +73,9 @@ def _usual(forward: Scenario, device: torch.device, seed: int) -> Iterator[tuple
         else:
             kinds = _forwards(source, call) if sized is forward else _generations(source, call)
         yield from ((kind, sized, each) for kind, each in kinds.items())
+        if isinstance(source, HubSource) and not source.generates and caching_configs(source.module):
+            embedding = dataclasses.replace(sized, cache_off=True)  # as sentence-transformers loads and calls it
+            yield from ((f"{kind}, cache off", embedding, kinds[kind]) for kind in kinds if kind.endswith("as a dict"))
 
 
 def _sampled(scenario: Scenario, device: torch.device, seed: int) -> ModelCall | None:

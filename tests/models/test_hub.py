@@ -93,6 +93,25 @@ def test_the_usual_ways_to_call_and_to_generate_use_the_outermost_forward(contex
     assert {kind for kind in missed if missed[kind]} == set()
 
 
+@pytest.mark.full
+@pytest.mark.filterwarnings("error:.*cannot use the bundle")
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_backbones_bundle_is_served_at_the_top_inside_a_sentence_transformer(context, tmp_path, name):
+    library, words = pytest.importorskip("sentence_transformers"), ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"]
+    config = transformers.AutoConfig.for_model(name, **SMALL, vocab_size=len(words))
+    transformers.AutoModel.from_config(config).save_pretrained(folder := tmp_path / "model")
+    transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    scenarios, cpu = tuple(inputs.resolve(context, [Scenario(spec(folder), 1, 8)])), torch.device("cpu")
+    candidate = compiler.generate(variants.traced(scenarios, cpu), compiler.Kernels(defaults_on=None))
+    compiler.write_bundle(tmp_path / "bundle", candidate, {})
+    encoder, requests = library.SentenceTransformer(str(folder), device="cpu").eval(), (["a a"], ["a a a", "a"])
+    wanted = list(map(encoder.encode, requests))
+    with kexp.runtime.apply(encoder, tmp_path / "bundle", strict=True) as handle:
+        torch.testing.assert_close(list(map(encoder.encode, requests)), wanted)
+    assert list(handle.calls.values()) == [2]
+    assert load(scenarios[0].model, cpu).module.config.use_cache
+
+
 def test_the_usual_length_is_cut_to_the_models_positions(context, tmp_path):
     config = transformers.BertConfig(**SMALL, vocab_size=99, max_position_embeddings=77)
     transformers.BertModel(config).save_pretrained(tmp_path / "model")

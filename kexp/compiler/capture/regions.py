@@ -18,7 +18,7 @@ from kexp.compiler.ir import Untraceable, leaves
 from kexp.errors import KexpError
 from kexp.runtime.dispatch import by_name
 from kexp.runtime.guards.code import LITERALS
-from kexp.runtime.guards.paths import AttrPath
+from kexp.runtime.guards.paths import AttrPath, Values
 from kexp.runtime.structure import Structure, structure
 
 Call = tuple[Sequence[Any], Mapping[str, Any]] | Callable[[nn.Module], object]
@@ -79,6 +79,8 @@ class _Kind:
     tries: int
     traced: bool = False
     example: Example | None = None
+    switches: dict[AttrPath, bool] = field(default_factory=dict)  # of its last trace
+    call: int = 0  # the last of the workload's calls in which they were looked at
 
 
 class _Finder:
@@ -122,6 +124,10 @@ class _Finder:
         # An object such as a cache may be empty on one call and filled on the next.
         stateful = any(not isinstance(value, (torch.Tensor, *LITERALS)) for value in values)
         kind = self._kinds.setdefault(key, _Kind(tries=2 if stateful else 1))
+        if kind.call != self.call:  # the workload may have flipped a setting since
+            kind.call, now = self.call, Values(module)
+            if any(now[switch] is not value for switch, value in kind.switches.items()):
+                kind.tries, kind.switches = 2 if stateful else 1, {}
         if not kind.tries:
             if kind.example:
                 kind.example.repeats += 1
@@ -135,7 +141,7 @@ class _Finder:
             self.refused.setdefault(path, f"it {located(refusal, module)}")
             kind.traced, kind.example = False, None
             return False
-        kind.traced = True
+        kind.traced, kind.switches = True, traced.switches
         if is_shared and not twin:
             self._twins.add(module, args, kwargs, traced)
         region = self.regions.setdefault(path, Region(path, _size(module), names))

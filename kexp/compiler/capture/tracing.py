@@ -30,7 +30,7 @@ from kexp.compiler.shapes import OF_SIZES
 from kexp.runtime.dispatch import by_name
 from kexp.runtime.guards.code import LITERALS
 from kexp.runtime.guards.describe import describe, obstacle
-from kexp.runtime.guards.paths import AttrPath, Values
+from kexp.runtime.guards.paths import CONTAINERS, AttrPath, Values
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,12 @@ class Trace:
     control_path: tuple[Any, ...]  # equal for two calls that took the same control-flow path
     devices: tuple[torch.device, ...]
     home: str  # the Python module that defines the model's class
+    switches: dict[AttrPath, bool]  # the guarded attributes that are True or False, and their values
 
     def covers(self, other: "Trace") -> bool:
         """Whether the call that `other` traced passes this trace's checks."""
-        if self.control_path != other.control_path:
+        is_flipped = any(other.switches.get(path, value) is not value for path, value in self.switches.items())
+        if is_flipped or self.control_path != other.control_path:
             return False
         hint, checks = other.graph.hint, [step for step in self.graph.steps if step.detail is OF_SIZES]
         return hint(self.known) == hint(self.known.values()) and all(
@@ -99,14 +101,15 @@ def _trace(watcher: Watcher, tracer: Tracer, module: nn.Module, args: Any, kwarg
                     if recording.knows(tensor):  # a use of any other global tensor has been rejected
                         watcher.guard_tied(tensor, path)
                 outside = _guard_outside_modules(watcher, module)
-        guards = _described(Values(module), watcher.guarded)
+        guards = _described(values := Values(module), watcher.guarded)
     _refuse_obstacle(module, outside)
     if watcher.ids and re.search("|".join(map(str, watcher.ids)), repr(guards)):
         raise Untraceable("looks an object up by its id")
     graph, known, control_path = finish(tracer, result)
     positional = len(args) if is_decorated(module) else None
     control_path = (sorted(arguments), positional, *control_path)
-    return Trace(graph, known, tuple(arguments), positional, guards, control_path, tuple(recording.devices), home)
+    devices, switches = tuple(recording.devices), {path: values[path] for path in guards if _is_switch(values, path)}
+    return Trace(graph, known, tuple(arguments), positional, guards, control_path, devices, home, switches)
 
 
 def _watch_call(watcher: Watcher, module: nn.Module, arguments: dict[str, Any]) -> None:
@@ -126,6 +129,11 @@ def _described(values: Values, paths: Collection[AttrPath]) -> dict[AttrPath, st
     found = [values[path] for path in paths]
     texts = {key: describe(value) for key, value in {id(value): value for value in found}.items()}
     return {path: texts[id(value)] for path, value in zip(paths, found, strict=True)}
+
+
+def _is_switch(values: Values, path: AttrPath) -> bool:
+    is_attribute = all(type(key) is str for key in path) and not isinstance(values[path[:-1]], CONTAINERS)
+    return type(values[path]) is bool and is_attribute
 
 
 def _refuse_obstacle(module: nn.Module, outside: list[nn.Module]) -> None:
