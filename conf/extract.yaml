@@ -1,6 +1,7 @@
 defaults:
   - serving
   - targets
+  - stability
   - common
   - _self_
 

@@ -1,5 +1,6 @@
 defaults:
   - serving
+  - stability
   - common
   - _self_
 

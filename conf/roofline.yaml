@@ -1,4 +1,5 @@
 defaults:
+  - stability
   - common
   - _self_
 

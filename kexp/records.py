@@ -285,6 +285,7 @@ class Profiled:
     shape: Shape
     wall: Timing  # of runs with no profiler
     hotspots: tuple[Hotspot, ...]
+    disturbance: str | None = None  # why these times are unreliable
 
 
 # What a calibration yields, beside those

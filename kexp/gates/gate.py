@@ -65,9 +65,7 @@ class Gate(ABC):
         return verdict
 
     def disturbance(self, replicate: Replicate) -> str | None:
-        if replicate.disturbances:
-            return replicate.disturbances[0]
-        return CONTENDED if replicate.waiting_share > self.max_waiting_share else None
+        return disturbance(replicate.waiting_share, replicate.disturbances, self.max_waiting_share)
 
     def drift(self, replicates: Sequence[Replicate]) -> str | None:
         """Report a trend in the incumbent's time across all thirds of the replicates, if the thirds' verdicts differ.
@@ -87,6 +85,13 @@ class Gate(ABC):
             f"the incumbent's own time drifted by {late / early - 1:+.0%} during the decision, and the gain with it; "
             "let the machine settle, or fix its power settings, and run again"
         )
+
+
+def disturbance(waiting_share: float, reported: Sequence[str], max_waiting_share: float) -> str | None:
+    """Why a stretch of timing does not count, with the remedy, or None."""
+    if reported:
+        return reported[0]
+    return CONTENDED if waiting_share > max_waiting_share else None
 
 
 def remembers(replicates: Sequence[Replicate]) -> str | None:

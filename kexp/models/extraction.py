@@ -40,14 +40,14 @@ class Extracted:
 
 
 def extract(
-    context: WorkerContext, scenarios: tuple[Scenario, ...], folder: Path, max_call_ns: float
+    context: WorkerContext, scenarios: tuple[Scenario, ...], folder: Path, max_call_ns: float, max_waiting_share: float
 ) -> tuple[list[tuple[Extracted, Workload | None]], dict[str, str]]:
     """The targets by falling share, each with the workload to search, and why modules could not be traced."""
     found = variants.traced(scenarios, context.device.torch_device)
     examples = [each for each in found.examples if each.call < len(scenarios)]
     latest = {(each.call, each.path): each for each in examples}  # a decode's first examples are of its prefill
     examples = [x for x in examples if scenarios[x.call].phase != "decode" or x is latest[x.call, x.path]]
-    profiles = [profile.profile(context, scenario) for scenario in scenarios]
+    profiles = [profile.profile(context, scenario, max_waiting_share) for scenario in scenarios]
     targets = compiler.targets(examples, {call: times_ns for call, (_, times_ns) in enumerate(profiles)})
     walls_ns = [median(profiled.wall.samples_ns) for profiled, _ in profiles]
     model_bytes = max(sum(_weight_bytes(target, call) for target in targets) for call in range(len(scenarios)))

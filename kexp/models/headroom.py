@@ -1,14 +1,10 @@
 """Times each large target's default kernel, to find how much of the model a search for a better one could gain."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from kexp.bench.bench import Bench
-from kexp.bench.jobs import OpSubject
 from kexp.bench.roofline import roof_of
-from kexp.bench.worker import JobFailed
-from kexp.gates.statistics import time_ns
 from kexp.kernels import aten
 from kexp.kernels.defaults import default_kernel
 from kexp.kernels.spec import LoweredSpec, spec_of
@@ -18,13 +14,16 @@ from kexp.search import context
 from kexp.search.stages import Steps
 
 
-def with_headroom(bench: Bench, targets: Sequence[Extracted], timed: dict[int, Workload]) -> Steps[list[Extracted]]:
+def with_headroom(
+    bench: Bench, targets: Sequence[Extracted], timed: dict[int, Workload], max_waiting_share: float
+) -> Steps[list[Extracted]]:
     """Fill in `default_speedup` and `headroom` for the targets at the places in `timed`.
 
     The compiled model's time is taken as that of these kernels plus eager's for all other targets. That leaves out its
-    overhead, and so errs toward searching.
+    overhead, and so errs toward searching. So does a target that could not be timed undisturbed, which gets neither.
     """
-    if not timed or not (ceilings := (yield from context.measure_ceilings(bench))) or ceilings.contended:
+    ceilings = (yield from context.measure_ceilings(bench, max_waiting_share)) if timed else None
+    if not ceilings or ceilings.contended:
         return list(targets)
     arms = {place: {"eager": aten.baseline(each), "default": _default(each, bench)} for place, each in timed.items()}
     for place, workload in timed.items():
@@ -33,10 +32,9 @@ def with_headroom(bench: Bench, targets: Sequence[Extracted], timed: dict[int, W
 
     shares, floors = [target.share for target in targets], {}  # of the eager model's time
     for place, workload in timed.items():
-        with suppress(JobFailed):  # the search, or else the model's verification, will say what is wrong with it
-            replicates = [bench.warm_replicate(OpSubject(workload), arms[place], 0)]
-            share_per_ns = shares[place] / time_ns(replicates, "eager")
-            shares[place] = share_per_ns * time_ns(replicates, "default")
+        if times_ns := context.steady_times_ns(bench, workload, arms[place], max_waiting_share):
+            share_per_ns = shares[place] / times_ns["eager"]
+            shares[place] = share_per_ns * times_ns["default"]
             floors[place] = share_per_ns * roof_of(workload, ceilings, bench.device.cache).floor_ns
     found, total = list(targets), sum(shares) or 1
     for place, floor in floors.items():

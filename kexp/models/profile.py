@@ -15,6 +15,7 @@ import torch
 from kexp.bench.jobs import WorkerContext
 from kexp.bench.roofline import ceilings_of
 from kexp.bench.roofline.roof import bandwidth
+from kexp.bench.stability import Disturbed, Stability
 from kexp.compiler.extraction import CallSite
 from kexp.models import inputs
 from kexp.models.scenario import Scenario, copied
@@ -28,26 +29,17 @@ BUDGET_S = 2.0
 MOST_NAMED_FUNCTIONS = 6
 
 Step = Sequence[Span]  # a named call, or a run of arithmetic that one kernel could do
+Pass = tuple[float, dict[str, list[Step]]]  # the wall time in ns, and the steps by label
 
 
 @cache
-def profile(context: WorkerContext, scenario: Scenario) -> tuple[Profiled, dict[CallSite, float]]:
-    """The profile, and its times by call site. A worker measures once, so `tune`'s stages rank by the same times.
-
-    Runs with and without the recorder take turns, so that both meet the same machine.
-    """
-    device = context.device
-    model, call = load(scenario.model, device.torch_device).module, inputs.sample(scenario, device.torch_device)
-    ceilings, deadline = _ceilings(context), time.monotonic() + BUDGET_S
-    walls_ns: list[float] = []
-    passes: list[dict[str, list[Step]]] = []
-    recorder = Recorder(device)
-    while len(passes) < PASSES[0] or (len(passes) < PASSES[-1] and time.monotonic() < deadline):
-        context.mark(f"pass {len(passes)}")
-        walls_ns.append(scenario.timed(model, call, device)[0])
-        with recorder.watching(model):
-            scenario.play(model, copied(call) if scenario.edits_inputs else call, recorder.spans.clear)
-        passes.append(_by_label(recorder.spans))
+def profile(
+    context: WorkerContext, scenario: Scenario, max_waiting_share: float
+) -> tuple[Profiled, dict[CallSite, float]]:
+    """The profile, and its times by call site. A worker measures once, so `tune`'s stages rank by the same times."""
+    model, ceilings = load(scenario.model, context.device.torch_device).module, _ceilings(context, max_waiting_share)
+    measured, disturbance = _passes(context, scenario, max_waiting_share)
+    walls_ns, passes = zip(*measured, strict=True)
 
     wall_ns = median(walls_ns)
     times_ns = {
@@ -58,20 +50,45 @@ def profile(context: WorkerContext, scenario: Scenario) -> tuple[Profiled, dict[
     shrink = min(1, wall_ns / max(sum(times_ns.values()), 1))  # recording slows the calls a little
     times_ns = {label: time_ns * shrink for label, time_ns in times_ns.items()}
     hotspots = [_hotspot(label, passes[-1][label], time_ns, wall_ns, scenario) for label, time_ns in times_ns.items()]
-    if ceilings:
+    if ceilings and not disturbance:
         roofline = _Roofline(ceilings, scenario, sum(tensor.nbytes for tensor in weights(model)))
         hotspots = [roofline.place(hotspot, passes[-1][hotspot.label], wall_ns) for hotspot in hotspots]
     rest_ns = max(wall_ns - sum(times_ns.values()), 0)
     hotspots.append(Hotspot(OVERHEAD, rest_ns, rest_ns / wall_ns, projected_speedup=_projection(wall_ns, rest_ns)))
     ranked = sorted(hotspots, key=lambda hotspot: -hotspot.time_ns)
-    return Profiled(scenario.shape, Timing(tuple(walls_ns), 1), tuple(ranked)), _by_site(passes, times_ns)
+    return Profiled(scenario.shape, Timing(tuple(walls_ns), 1), tuple(ranked), disturbance), _by_site(passes, times_ns)
 
 
-def _ceilings(context: WorkerContext) -> Ceilings | None:
+def _passes(context: WorkerContext, scenario: Scenario, max_waiting_share: float) -> tuple[list[Pass], str | None]:
+    """Undisturbed passes, or else disturbed ones with the cause."""
+    device = context.device
+    model, call = load(scenario.model, device.torch_device).module, inputs.sample(scenario, device.torch_device)
+    recorder, stability, numbers = Recorder(device), Stability(device, max_waiting_share), itertools.count()
+
+    def one_pass() -> Pass:
+        """Runs with and without the recorder take turns, so that both meet the same machine."""
+        context.mark(f"pass {next(numbers)}")
+        wall_ns = scenario.timed(model, call, device)[0]
+        with recorder.watching(model):
+            scenario.play(model, copied(call) if scenario.edits_inputs else call, recorder.spans.clear)
+        return wall_ns, _by_label(recorder.spans)
+
+    passes: list[Pass] = []
+    deadline = time.monotonic() + BUDGET_S
+    try:
+        while len(passes) < PASSES[0] or (len(passes) < PASSES[-1] and time.monotonic() < deadline):
+            passes.append(stability.measure(one_pass))
+    except Disturbed as cause:
+        if missing := range(len(passes), PASSES[0]):
+            return [*passes, *(one_pass() for _ in missing)], str(cause)
+    return passes, None
+
+
+def _ceilings(context: WorkerContext, max_waiting_share: float) -> Ceilings | None:
     """The ranking needs none. The probes take up to 1 GiB, which a card that holds the model may not have."""
     try:
-        return ceilings_of(context)
-    except RuntimeError:
+        return ceilings_of(context, max_waiting_share)
+    except (RuntimeError, Disturbed):
         traceback.print_exc()
         return None
 

@@ -2,57 +2,67 @@
 
 import dataclasses
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from statistics import median
 
 from kexp import devices
 from kexp.bench import roofline, second_opinions
 from kexp.bench.bench import Bench
 from kexp.bench.jobs import OpSubject
+from kexp.bench.stability import Disturbed
 from kexp.bench.worker import JobFailed
 from kexp.gates import statistics
+from kexp.gates.gate import disturbance
 from kexp.records import Candidate, Ceilings, Note, Record, Replicate, Roof, ShapeResult, Workload, shape_text
+from kexp.search.stages import MAX_MEASUREMENTS
 
 LAUNCH_BOUND = 1.2  # wall time over graph time
 
 
-def measure_ceilings(bench: Bench, refresh: bool = False) -> Generator[Record, None, Ceilings | None]:
+def measure_ceilings(
+    bench: Bench, max_waiting_share: float, refresh: bool = False
+) -> Generator[Record, None, Ceilings | None]:
     if devices.timing_refusal(bench.device):
         return None
     try:
-        ceilings = bench.run(roofline.ceilings_of, refresh)
-    except JobFailed as failed:
-        yield Note(f"The device's ceilings could not be measured: {failed.reason}.")
+        ceilings = bench.run(roofline.ceilings_of, max_waiting_share, refresh)
+    except (JobFailed, Disturbed) as cause:
+        yield Note(f"The device's ceilings could not be measured: {cause}.")
         return None
     yield ceilings
     if ceilings.contended:
-        yield Note("The ceilings were measured beside other work, so shares of them may read high.")
+        yield Note("gate.max_waiting_share let the ceilings be measured beside other work, so they are unreliable.")
     return ceilings
 
 
-def current_roof(bench: Bench, workload: Workload, ceilings: Ceilings) -> Roof:
+def current_roof(bench: Bench, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> Roof:
     try:
-        return bench.run(roofline.roof_now, workload, ceilings)
-    except JobFailed:
+        return bench.run(roofline.roof_now, workload, ceilings, max_waiting_share)
+    except (JobFailed, Disturbed):
         return roofline.roof_of(workload, ceilings, bench.device.cache)
 
 
-def eager_time_ns(bench: Bench, workload: Workload, eager: Candidate) -> float | None:
-    """Time eager in one replicate. Return None if it fails; the search will hit the failure again and report it."""
-    try:
-        return statistics.time_ns([bench.warm_replicate(OpSubject(workload), {"eager": eager}, 0)], "eager")
-    except JobFailed:
-        return None
+def steady_times_ns(
+    bench: Bench, workload: Workload, arms: Mapping[str, Candidate], max_waiting_share: float
+) -> dict[str, float] | None:
+    """Each arm's time in one undisturbed replicate. None also if an arm fails, which a later stage will report."""
+    with suppress(JobFailed):
+        for seed in range(MAX_MEASUREMENTS):
+            replicate = bench.warm_replicate(OpSubject(workload), arms, seed)
+            if not disturbance(replicate.waiting_share, replicate.disturbances, max_waiting_share):
+                return {arm: statistics.time_ns([replicate], arm) for arm in arms}
+    return None
 
 
 def under_the_roof(
-    bench: Bench, result: ShapeResult, workload: Workload, ceilings: Ceilings | None
+    bench: Bench, result: ShapeResult, workload: Workload, ceilings: Ceilings | None, max_waiting_share: float
 ) -> Generator[Record, None, ShapeResult]:
     if ceilings is None:
         return result
-    roof = current_roof(bench, workload, ceilings)
+    roof = current_roof(bench, workload, ceilings, max_waiting_share)
     if roofline.beats_the_roof(roof, roof.floor_ns / min(result.time_ns.values())):
         # The machine may have been briefly slower, as a VM often is. Measure again, and keep the highest roof.
-        cached, ceilings = ceilings, (yield from measure_ceilings(bench, refresh=True)) or ceilings
+        cached, ceilings = ceilings, (yield from measure_ceilings(bench, max_waiting_share, refresh=True)) or ceilings
         others = (roofline.roof_of(workload, each, bench.device.cache) for each in (cached, ceilings))
         roof = min(roof, *others, key=lambda each: each.floor_ns)
     fractions = {arm: roof.floor_ns / time_ns for arm, time_ns in result.time_ns.items()}

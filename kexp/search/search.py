@@ -86,8 +86,9 @@ class ShapeSearch:
     def hypothesise(self, eager: Candidate) -> Hypothesis:
         roof = eager_ns = None
         if self.plan.ceilings:  # eager first: threads that have only just started may share a core, and halve the roof
-            eager_ns = context.eager_time_ns(self.bench, self.workload, eager)
-            roof = context.current_roof(self.bench, self.workload, self.plan.ceilings)
+            limit = self.plan.gate.max_waiting_share
+            eager_ns = (context.steady_times_ns(self.bench, self.workload, {"eager": eager}, limit) or {}).get("eager")
+            roof = context.current_roof(self.bench, self.workload, self.plan.ceilings, limit)
         given = self.plan.hypothesis
         derived = hypothesis.derive(self.workload, self.plan.gate.threshold, roof, eager_ns)
         return dataclasses.replace(derived, **given, derived=not given.keys() & {"statement", "predicted_speedup"})
@@ -170,7 +171,8 @@ class ShapeSearch:
             timer_overhead_ns=self.bench.run(jobs.timer_overhead_ns, self.workload),
             other_clocks_ns=(yield from context.other_clocks(self.bench, self.workload, arms, replicates)),
         )
-        return (yield from context.under_the_roof(self.bench, result, self.workload, self.plan.ceilings))
+        limit = self.plan.gate.max_waiting_share
+        return (yield from context.under_the_roof(self.bench, result, self.workload, self.plan.ceilings, limit))
 
     def confirm(self, best: Candidate, eager: Candidate) -> Steps[Verdict]:
         incumbent = self.study.incumbents.get(self.shape, self.default or eager)
@@ -191,7 +193,7 @@ def search(
     if refusal := devices.timing_refusal(plan.device):
         yield Note(f"This run measures nothing: {refusal}.")
     plan.gate.admit(study.spent + len(plan.workloads))  # now, and not after the first shapes' work
-    plan = dataclasses.replace(plan, ceilings=(yield from context.measure_ceilings(bench)))
+    plan = dataclasses.replace(plan, ceilings=(yield from context.measure_ceilings(bench, plan.gate.max_waiting_share)))
     for workload in plan.workloads:
         shipped = dataclasses.replace(workload, dispatched=len(plan.workloads) > 1)
         yield from kind(plan, bench, study, shipped).run()

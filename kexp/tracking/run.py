@@ -80,7 +80,7 @@ class Run(StoredRun):
         text = json.dumps({"schema": RESULT_SCHEMA, "run_id": self.id, **result}, default=journal.plain)
         full = json.loads(text, parse_constant=lambda _: None)  # strict JSON has no NaN and no infinity
         write_whole(self.folder / "result.json", json.dumps(full, indent=2) + "\n")
-        if "decision" in full or "passed" in full:
+        if "decision" in full or "passed" in full or full.get("unreliable"):
             self.manifest.tags["decision"] = outcome(full)
         if self._connection is None:
             with self._or_kept(), suppress(Unreachable):  # the user has been told of the outage

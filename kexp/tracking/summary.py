@@ -32,8 +32,8 @@ def headline(run: StoredRun) -> str:
     manifest, result = run.manifest, run.result or {}
     if manifest.status != "FINISHED":
         return f"{manifest.status.capitalize()}: {manifest.tags.get('error', 'it did not run to its end')[:300]}"
-    speedup = _speedup_text(_speedup(result))
-    return outcome(result).capitalize() + (f": {speedup}" if speedup else "")
+    detail = _speedup_text(_speedup(result)) or result.get("unreliable")
+    return outcome(result).capitalize() + (f": {detail}" if detail else "")
 
 
 def caveat(result: dict[str, Any]) -> str:
@@ -49,6 +49,8 @@ def outcome(result: dict[str, Any]) -> str:
         return str(result["decision"])
     if "passed" in result:
         return "passed" if result["passed"] else "not passed"
+    if result.get("unreliable"):
+        return "unreliable"
     return ", ".join(sorted({candidate["status"] for candidate in result.get("candidates", [])})) or "finished"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from kexp.bench.bench import Bench
 from kexp.errors import KexpError
 from kexp.kernels.defaults import has_defaults
-from kexp.models import extraction
+from kexp.models import extraction, profile
 from kexp.models.extraction import Extracted
 from kexp.models.headroom import with_headroom
 from kexp.notation import duration
@@ -16,7 +16,8 @@ from kexp.workflows.config.schema import ExtractConfig, ModelConfig, SearchConfi
 from kexp.workflows.model_session import anchored, given, inherit, model_device, model_session
 from kexp.workflows.outcome import Outcome, Report, silent
 from kexp.workflows.plan import MAX_BUDGET
-from kexp.workflows.session import result_of, store_of
+from kexp.workflows.profile import unreliable
+from kexp.workflows.session import result_of, store_of, waiting_limit
 
 SEARCHED_FAMILY = {"cpu": "cpp", "cuda": "triton", "mps": "torch"}  # not `auto`, whose winner may be torch.compile
 SEARCH_REPLICATES = 30  # a kernel's gain that is still unclear by then is too small to show in the model
@@ -42,15 +43,18 @@ def extract(config: ExtractConfig, report: Report = silent) -> ExtractOutcome:
 def extract_targets(
     config: ModelConfig, search: SearchConfig, report: Report, within: Bench | None = None
 ) -> ExtractOutcome:
+    limit = waiting_limit(config.gate)
     with model_session("extract", config, {}, report, within) as (run, bench, scenarios):
-        saved, refused = bench.run(extraction.extract, scenarios, run.folder / "targets", search.max_call_ms * 1e6)
+        folder, max_call_ns = run.folder / "targets", search.max_call_ms * 1e6
+        saved, refused = bench.run(extraction.extract, scenarios, folder, max_call_ns, limit)
+        cause = unreliable(run, [bench.run(profile.profile, scenario, limit)[0] for scenario in scenarios], report)
         timed = {
             place: workload
             for place, (target, workload) in enumerate(saved)
             if workload and search.targets and _is_large(target, search) and not _obstacle(target, search)
         }
-        targets = result_of(run, with_headroom(bench, [target for target, _ in saved], timed))
-        result = run.finish({"targets": targets, "refused": refused})
+        targets = result_of(run, with_headroom(bench, [target for target, _ in saved], timed, limit))
+        result = run.finish({"targets": targets, "refused": refused, "unreliable": cause})
     skipped = [(each, why) for each in targets if _is_large(each, search) and (why := _obstacle(each, search))]
     searches = [search_keys(target, config, search) for target in worth_searching(targets, search)]
     return ExtractOutcome(run, result, [], targets, skipped, searches)

@@ -10,11 +10,12 @@ from kexp.errors import KexpError
 from kexp.models import profile as jobs
 from kexp.models.scenario import Scenario
 from kexp.models.supplied import rank_supplied
-from kexp.records import Hotspot, shape_text
+from kexp.records import Hotspot, Note, Profiled, shape_text
+from kexp.tracking import Run
 from kexp.workflows.config.schema import ModelConfig, ProfileConfig
 from kexp.workflows.model_session import anchored, given, model_session
 from kexp.workflows.outcome import Outcome, Report, silent
-from kexp.workflows.session import recorded
+from kexp.workflows.session import follow, recorded, waiting_limit
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,11 @@ def profile(config: ProfileConfig, report: Report = silent) -> Outcome:
 
 
 def profile_model(config: ModelConfig, report: Report, within: Bench | None = None) -> Outcome:
+    limit = waiting_limit(config.gate)
     with model_session("profile", config, {}, report, within) as (run, bench, scenarios):
         records, shapes = [], []
         for scenario in scenarios:
-            profiled, _ = bench.run(jobs.profile, scenario)
+            profiled, _ = bench.run(jobs.profile, scenario, limit)
             run.add(profiled)
             records.append(profiled)
             trace = run.folder / f"trace-{shape_text(scenario.shape)}.json"
@@ -45,7 +47,18 @@ def profile_model(config: ModelConfig, report: Report, within: Bench | None = No
             report(ScenarioProfiled(scenario, wall_ns, profiled.hotspots))
             named = {"shape": shape_text(scenario.shape), "phase": scenario.phase}
             shapes.append(named | {"wall_ns": wall_ns, "targets": profiled.hotspots, "trace": trace})
-        return Outcome(run, run.finish({"source": "measured", "shapes": shapes}), records)
+        fields = {"source": "measured", "shapes": shapes, "unreliable": unreliable(run, records, report)}
+        return Outcome(run, run.finish(fields), records)
+
+
+def unreliable(run: Run, profiles: Sequence[Profiled], report: Report) -> str | None:
+    """Return why the profiles cannot be trusted, if so, and say it in the run and to the user."""
+    if not (disturbed := [each for each in profiles if each.disturbance]):
+        return None
+    shapes = ", ".join(shape_text(each.shape) for each in disturbed)
+    cause = disturbed[0].disturbance
+    follow(run, [Note(f"The figures at {shapes} are UNRELIABLE, even after measuring again: {cause}.")], report)
+    return cause
 
 
 def _rank_table(config: ProfileConfig, path: Path) -> Outcome:

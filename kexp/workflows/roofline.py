@@ -7,6 +7,7 @@ from typing import Any
 from kexp import devices
 from kexp.bench import ncu
 from kexp.bench.roofline import ceilings_of
+from kexp.bench.stability import Disturbed
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, Proposed, ShapeResult, Workload, shape_text
 from kexp.tracking import Run, StoredRun, find_run
@@ -16,7 +17,7 @@ from kexp.workflows.config.schema import RooflineConfig
 from kexp.workflows.locks import device_lock
 from kexp.workflows.outcome import Outcome, Report, silent
 from kexp.workflows.plots import plot_roofline
-from kexp.workflows.session import recorded, session, store_of
+from kexp.workflows.session import recorded, session, store_of, waiting_limit
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,15 @@ def roofline(config: RooflineConfig, report: Report = silent) -> RooflineOutcome
         raise KexpError("A run is shown under the ceilings that it recorded; give refresh=true without run=.")
     if config.run or config.ncu:
         return _of_run(config, find_run(store_of(config), config.run or "last", "optimize"), report)
-    device = device_spec(config)
+    device, limit = device_spec(config), waiting_limit(config.gate)
     if refusal := devices.timing_refusal(device):
         raise KexpError(f"No ceilings can be measured: {refusal}. Unset it.")
     with session("roofline", f"roofline {device.kind}", config, device, {}, report) as (run, bench):
-        return _finish(run, bench.run(ceilings_of, config.refresh), [], None, {})
+        try:
+            ceilings = bench.run(ceilings_of, limit, config.refresh)
+        except Disturbed as cause:
+            raise KexpError(f"No ceilings could be measured, even on trying again: {cause}.") from None
+        return _finish(run, ceilings, [], None, {})
 
 
 def _of_run(config: RooflineConfig, stored: StoredRun, report: Report) -> RooflineOutcome:

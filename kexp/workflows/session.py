@@ -22,7 +22,7 @@ from kexp.records import DeviceSpec, Record, Trial, Workload, shape_text
 from kexp.runtime import native
 from kexp.search.stages import Steps
 from kexp.tracking import Run, Store, start_run
-from kexp.workflows.config.conversion import typed
+from kexp.workflows.config.conversion import checked, typed
 from kexp.workflows.config.devices import device_notes
 from kexp.workflows.config.schema import CommonConfig, Group
 from kexp.workflows.locks import device_lock
@@ -40,6 +40,16 @@ def store_of(config: CommonConfig) -> Store:
 def gate_of(group: Group) -> Gate:
     check_choice("gate.name", group.get("name"), GATES)
     return typed(GATES[group["name"]], {key: value for key, value in group.items() if key != "name"}, "gate.")
+
+
+def waiting_limit(gate: Group) -> float:
+    """`gate.max_waiting_share`, which is all the gate that a command without decisions has."""
+    if "name" in gate:
+        return gate_of(gate).max_waiting_share
+    limit = checked({"max_waiting_share": float}, gate, "gate.").get("max_waiting_share", 0)
+    if not 0 < limit <= 1:
+        raise KexpError("gate.max_waiting_share must be above 0 and at most 1.")
+    return limit
 
 
 def gate_params(gate: Gate) -> dict[str, Any]:

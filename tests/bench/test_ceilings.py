@@ -1,12 +1,14 @@
 import dataclasses
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from kexp import devices
-from kexp.bench import ncu
+from kexp.bench import ncu, stability
 from kexp.bench.roofline import beats_the_roof, ceilings_of, measure, probes, roof_now, roof_of
+from kexp.devices.device import Conditions
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
 
@@ -41,7 +43,8 @@ def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch
     monkeypatch.setattr(measure, "call_ns", lambda *arguments: 1000)
     cached = Ceilings((1 << 20,), (100e9,), (80e9,), {"float32": 1e11}, 500, "native")
     workload, context = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
-    assert roof_now(context, workload, cached).floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
+    now = roof_now(context, workload, cached, 1)
+    assert now.floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
 
 
 def test_the_fastest_trial_counts_and_a_fixed_cost_is_spread_thin():
@@ -56,7 +59,7 @@ def test_every_ceiling_is_measured_with_or_without_a_compiler(monkeypatch, tmp_p
     monkeypatch.setattr(probes, "PRODUCT_SIZES", (32,))
     if kind == "torch":
         monkeypatch.setenv("CXX", "no-such-compiler")
-    found = measure.measure(devices.make(DeviceSpec()))
+    found = measure.measure(devices.make(DeviceSpec()), 1)
     assert (found.probes, found.working_set_bytes) == (kind, (1 << 15, 1 << 16, 1 << 17))
     assert min(*found.read_bytes_per_s, *found.copy_bytes_per_s, *found.flops_per_s.values(), found.call_ns) > 0
 
@@ -73,13 +76,42 @@ def test_only_undisturbed_ceilings_are_cached_and_only_for_their_own_settings(mo
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     found = [dataclasses.replace(CEILINGS, call_ns=number, contended=number == 0) for number in range(5)]
     fresh = iter(found)
-    monkeypatch.setattr(measure, "measure", lambda device: next(fresh))
+    monkeypatch.setattr(measure, "measure", lambda device, limit: next(fresh))
     one, two = (SimpleNamespace(device=devices.make(DeviceSpec(threads=threads))) for threads in (1, 2))
-    assert [ceilings_of(one) for _ in range(3)] == [found[0], found[1], found[1]]
-    assert [ceilings_of(two), ceilings_of(one, refresh=True), ceilings_of(one)] == [found[2], found[3], found[3]]
+    assert [ceilings_of(one, 1) for _ in range(3)] == [found[0], found[1], found[1]]
+    assert [ceilings_of(two, 1), ceilings_of(one, 1, refresh=True), ceilings_of(one, 1)] == [
+        found[2],
+        found[3],
+        found[3],
+    ]
     for path in tmp_path.rglob("*.json"):
         path.write_text("[]")
-    assert ceilings_of(one) == found[4]
+    assert ceilings_of(one, 1) == found[4]
+
+
+@pytest.mark.parametrize("burst", [range(2, 7), range(2, 99)])
+def test_a_disturbed_probe_is_repeated_and_never_returned_or_cached(monkeypatch, tmp_path, burst):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    device, shares = devices.make(DeviceSpec()), []
+
+    def watch():
+        shares.append(0.5 if len(shares) in burst else 0.0)
+        return nullcontext(Conditions(shares[-1]))
+
+    def rate(argument):
+        return 1e9 if shares[-1] else 9e9
+
+    monkeypatch.setattr(stability, "PAUSE_S", 0)
+    monkeypatch.setattr(device, "watch", watch)
+    monkeypatch.setattr(measure, "_one_call_ns", rate)
+    monkeypatch.setattr(measure, "_probes", lambda *_: SimpleNamespace(read=rate, copy=rate, flops=rate, name="native"))
+    if len(burst) < 12:
+        found = ceilings_of(SimpleNamespace(device=device), 0.15)
+        assert {*found.read_bytes_per_s, *found.copy_bytes_per_s} == {9e9} and not found.contended
+    else:
+        with pytest.raises(stability.Disturbed, match="a core was contended"):
+            ceilings_of(SimpleNamespace(device=device), 0.15)
+    assert len(list(tmp_path.rglob("*.json"))) == (len(burst) < 12)
 
 
 def profile_with(script, tmp_path, monkeypatch):

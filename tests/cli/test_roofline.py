@@ -1,9 +1,10 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-TINY = ("device=cpu", "threads=1", "json=result.json")
+TINY = ("device=cpu", "threads=1", "json=result.json", "gate.max_waiting_share=1")
 
 
 @pytest.fixture
@@ -44,3 +45,15 @@ def test_a_fault_on_the_gpu_fails_one_candidate_and_not_the_command(command, wor
     overrides = ("device=cuda", "op=sum", "shape=8x64", "candidate=faulty.py", "baselines=[eager]", "json=result.json")
     result = command("optimize", *overrides)
     assert (result["decision"], result["candidates"][0]["status"]) == ("rejected", "wrong")
+
+
+@pytest.mark.full
+def test_a_disturbed_machine_gives_no_ceilings_and_says_that_a_profile_is_unreliable(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")  # there is nothing to build for
+    crowded = ("device=cpu", f"threads={os.cpu_count() + 1}", "json=result.json")
+    assert "No ceilings could be measured" in command("roofline", *crowded, status=1)
+    result = command("extract", *crowded, "model.layers=1", "model.width=32", "seq=8")
+    assert "lower `threads`" in result["unreliable"]
+    assert {target["headroom"] for target in result["targets"]} == {None}
+    assert not list(tmp_path.glob("kexp/ceilings/*"))

@@ -21,13 +21,13 @@ CONFIG = configure(ExtractConfig, {"device": "cpu"})
 @pytest.fixture
 def extract(context, tmp_path, monkeypatch):
     ceilings = Ceilings((1024,), (1e10,), (1e10,), dict.fromkeys(("float32", "bfloat16"), 1e11), 1.0, "torch")
-    monkeypatch.setattr(profile, "ceilings_of", lambda context: ceilings)
+    monkeypatch.setattr(profile, "ceilings_of", lambda context, limit: ceilings)
     monkeypatch.setattr(profile, "BUDGET_S", 0)
 
     def run(dtype="float32", phases=("forward",)):
         model = ModelSpec("tiny", {"layers": 2, "width": 32}, dtype)
         scenarios = tuple(inputs.resolve(context, [Scenario(model, 1, 8, phase, 2) for phase in phases]))
-        saved, _ = extraction.extract(context, scenarios, tmp_path / "targets", 1e12)
+        saved, _ = extraction.extract(context, scenarios, tmp_path / "targets", 1e12, 1)
         return scenarios, {target.label: (target, workload) for target, workload in saved if workload}
 
     return run
@@ -51,7 +51,7 @@ def test_a_fused_target_still_fits_the_plain_op_that_it_names(extract):
 
 def test_targets_take_their_shares_from_the_one_profile(context, extract):
     [scenario], saved = extract()
-    rows = {row.label: row.share for row in profile.profile(context, scenario)[0].hotspots}
+    rows = {row.label: row.share for row in profile.profile(context, scenario, 1)[0].hotspots}
     target, _ = saved["linear 32 to 128, then gelu"]
     assert target.share == pytest.approx(rows["linear 32 to 128"] + rows["gelu 128"], rel=1e-3)
 

@@ -1,8 +1,11 @@
 import json
+from contextlib import contextmanager
 
 import pytest
 import torch
 
+from kexp.bench import stability
+from kexp.devices.device import Conditions
 from kexp.models import inputs, profile
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.records import Ceilings
@@ -27,13 +30,13 @@ get_inputs, get_init_inputs = lambda: [torch.randn(2, 3, 16)], list
 @pytest.fixture(autouse=True)
 def given_ceilings(monkeypatch):
     ceilings = Ceilings((1 << 15, 1 << 28), (1e13, 1e12), (1e13, 1e12), {"float32": FLOPS_PER_S}, 500, "torch")
-    monkeypatch.setattr(profile, "ceilings_of", lambda context: ceilings)
+    monkeypatch.setattr(profile, "ceilings_of", lambda context, limit: ceilings)
     monkeypatch.setattr(profile, "BUDGET_S", 0)
 
 
 def hotspots(context, scenario):
     [resolved] = inputs.resolve(context, [scenario])
-    return {hotspot.label: hotspot for hotspot in profile.profile(context, resolved)[0].hotspots}
+    return {hotspot.label: hotspot for hotspot in profile.profile(context, resolved, 1)[0].hotspots}
 
 
 def test_targets_are_named_as_the_author_would_and_their_shares_add_up(context):
@@ -77,10 +80,28 @@ def test_the_trace_is_in_chromes_format(context, tmp_path):
 
 
 def test_a_profile_needs_no_ceilings(context, monkeypatch):
-    def out_of_memory(context):
+    def out_of_memory(context, limit):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(profile, "ceilings_of", out_of_memory)
-    profiled, _ = profile.profile(context, *inputs.resolve(context, [Scenario(TINY, 1, 4)]))
+    profiled, _ = profile.profile(context, *inputs.resolve(context, [Scenario(TINY, 1, 4)]), 1)
     assert sum(hotspot.share for hotspot in profiled.hotspots) == pytest.approx(1)
     assert len(profiled.hotspots) > 1 and {hotspot.ceiling_fraction for hotspot in profiled.hotspots} == {None}
+
+
+@pytest.mark.parametrize(("burst", "is_reliable"), [(4, True), (99, False)])
+def test_disturbed_passes_are_measured_again_or_called_unreliable(context, monkeypatch, burst, is_reliable):
+    shares, walls_ns = iter([0.5] * burst + [0.0] * 3), []
+
+    @contextmanager
+    def watch():
+        walls_ns.append(812e6 if (share := next(shares)) else 30e6)
+        yield Conditions(share)
+
+    [scenario] = inputs.resolve(context, [Scenario(TINY, 1, 4)])
+    monkeypatch.setattr(stability, "PAUSE_S", 0)
+    monkeypatch.setattr(context.device, "watch", watch)
+    monkeypatch.setattr(Scenario, "timed", lambda *arguments: (walls_ns[-1], None))
+    profiled, _ = profile.profile(context, scenario, 0.15)
+    assert profiled.wall.samples_ns == (30e6 if is_reliable else 812e6,) * 3
+    assert (profiled.disturbance is None) == any(each.ceiling_fraction for each in profiled.hotspots) == is_reliable

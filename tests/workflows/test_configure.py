@@ -32,6 +32,10 @@ def test_the_defaults_are_those_that_hydra_composes(command):
     assert configure(type(wanted), {}) == wanted
 
 
+def test_a_profile_is_held_to_the_stability_of_a_decision():
+    assert composed("profile").gate.items() <= composed("optimize").gate.items()
+
+
 @pytest.mark.parametrize("group", ["op", "device", "gate", "family"])
 def test_each_option_of_a_group_is_what_hydra_composes(group):
     for option in options_of(group):

@@ -15,6 +15,7 @@ from kexp import devices
 from kexp.bench.jobs import WorkerContext
 from kexp.bench.roofline.probes import NativeProbes, TorchProbes, call_ns
 from kexp.bench.roofline.roof import roof_of, working_set_bytes
+from kexp.bench.stability import Stability
 from kexp.devices.device import Device
 from kexp.errors import KexpError
 from kexp.files import write_whole
@@ -24,18 +25,20 @@ from kexp.runtime import native
 
 SMALLEST_BYTES = 32 << 10
 LARGEST_BYTES = (256 << 20, 1 << 30)  # the last working set is eight times the cache, within these bounds
-CONTENDED_SHARE = 0.05  # of the time, spent waiting for a core
+CONTENDED_SHARE = 0.15  # of a probe's time spent waiting for a core; a command that allows more caches nothing
+CACHE_FORMAT = 2  # the first may hold a probe that was disturbed
 IDENTITY = ("device_model", "gpu_memory_bytes", "driver")  # the environment fields that set the ceilings
 
 
-def ceilings_of(context: WorkerContext, refresh: bool = False) -> Ceilings:
+def ceilings_of(context: WorkerContext, max_waiting_share: float, refresh: bool = False) -> Ceilings:
+    """Raises `Disturbed` if they are not cached and the machine stays busy."""
     path = _cache_path(context.device)
     if not refresh:
         with suppress(OSError, ValueError, TypeError, AttributeError):  # absent or damaged: measure again
             fields = json.loads(path.read_text())
             fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
             return Ceilings(**fields)
-    ceilings = measure(context.device)
+    ceilings = measure(context.device, max_waiting_share)
     is_alone = context.device.environment().get("other_gpu_processes") in (None, "0", "unknown")
     if is_alone and not ceilings.contended:  # another process's short bursts on a GPU may go unnoticed
         with suppress(KexpError):  # a read-only home costs the measurement each time, and no more
@@ -43,39 +46,38 @@ def ceilings_of(context: WorkerContext, refresh: bool = False) -> Ceilings:
     return ceilings
 
 
-def roof_now(context: WorkerContext, workload: Workload, ceilings: Ceilings) -> Roof:
+def roof_now(context: WorkerContext, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> Roof:
     """Return the roofline with its limiting ceiling measured again: on a shared host it moves twofold in minutes.
 
     Only the native probes can be trusted at one small size: PyTorch's would show the cost of their dispatch.
     """
-    device = context.device
+    device, steady = context.device, Stability(context.device, max_waiting_share).measure
     roof = roof_of(workload, ceilings, device.spec.cache)
     if ceilings.probes != NativeProbes.name:
         return roof
     if roof.limit == "memory":
         size = math.ceil(working_set_bytes(workload, ceilings, device.spec.cache) / SMALLEST_BYTES) * SMALLEST_BYTES
         probes = _probes(device, size)
-        read, copy = (probes.read(size),), (probes.copy(size),)
+        read, copy = (steady(probes.read, size),), (steady(probes.copy, size),)
         now = dataclasses.replace(ceilings, working_set_bytes=(size,), read_bytes_per_s=read, copy_bytes_per_s=copy)
     elif roof.limit == "compute":
-        peak = _probes(device, 0).flops(DTYPES[workload.dtype])
+        peak = steady(_probes(device, 0).flops, DTYPES[workload.dtype])
         now = dataclasses.replace(ceilings, flops_per_s={workload.dtype: peak})
     else:
-        now = dataclasses.replace(ceilings, call_ns=_one_call_ns(device))
+        now = dataclasses.replace(ceilings, call_ns=steady(_one_call_ns, device))
     return roof_of(workload, now, device.spec.cache)
 
 
-def measure(device: Device) -> Ceilings:
+def measure(device: Device, max_waiting_share: float) -> Ceilings:
     low, high = LARGEST_BYTES
     largest = min(max(8 * device.cache_bytes(), low), high)
     sizes = tuple(SMALLEST_BYTES << step for step in range(((largest - 1) // SMALLEST_BYTES).bit_length() + 1))
-    probes = _probes(device, sizes[-1])
-    with device.watch() as conditions:
-        read = tuple(probes.read(size) for size in sizes)
-        copy = tuple(probes.copy(size) for size in sizes)
-        flops = {name: probes.flops(dtype) for name, dtype in DTYPES.items()}
-        overhead_ns = _one_call_ns(device)
-    contended = conditions.waiting_share > CONTENDED_SHARE or bool(conditions.disturbances)
+    probes, stability = _probes(device, sizes[-1]), Stability(device, max_waiting_share)
+    read = tuple(stability.measure(probes.read, size) for size in sizes)  # one at a time, or a short burst is diluted
+    copy = tuple(stability.measure(probes.copy, size) for size in sizes)
+    flops = {name: stability.measure(probes.flops, dtype) for name, dtype in DTYPES.items()}
+    overhead_ns = stability.measure(_one_call_ns, device)
+    contended = stability.waiting_share > CONTENDED_SHARE
     return Ceilings(sizes, read, copy, flops, overhead_ns, probes.name, contended)
 
 
@@ -102,7 +104,7 @@ def _cache_path(device: Device) -> Path:
     identity = (
         [environment.get(field) for field in IDENTITY],
         [platform.machine(), os.cpu_count(), device.cache_bytes(), torch.__version__, native.compiler()],
-        [spec.threads, spec.tf32, spec.clock],
+        [spec.threads, spec.tf32, spec.clock, CACHE_FORMAT],
     )
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()

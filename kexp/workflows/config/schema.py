@@ -99,6 +99,7 @@ class RooflineConfig(CommonConfig):
     run: str | None
     refresh: bool
     ncu: bool
+    gate: Group
 
 
 @dataclass
@@ -111,11 +112,11 @@ class ModelConfig(CommonConfig):
     workload: str
     new_tokens: int
     dtype: str
+    gate: Group
 
 
 @dataclass
 class CalibrateConfig(WorkloadConfig, ModelConfig):
-    gate: Group
     calibrate: ControlsConfig
 
 
@@ -149,7 +150,6 @@ class ExtractConfig(ModelConfig):
 
 @dataclass
 class VerdictConfig(ModelConfig):
-    gate: Group
     baselines: list[str]
     rewrites: str
     pack: bool
