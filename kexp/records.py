@@ -38,6 +38,7 @@ class Workload:
     dispatched: bool = False  # it shares a bundle with other shapes, so each call also pays for choosing a kernel
     model_bytes: int = 0  # of its model's weights, which pass through the caches between two uses of one weight
     varying: tuple[str, ...] = ()  # the sizes of a problem at whose other values a user's kernel is validated too
+    backward: bool = False  # gradients are validated, and a call is timed with its backward pass
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Case:
     float32: tuple[str, ...] = ()  # the arguments that are float32 beside a half-precision input
     sizes: dict[str, int] = field(default_factory=dict)  # these override a problem's
     optional: bool = False  # the op does not promise such a call, so a kernel may raise; it must not be silently wrong
+    upstream: str = ""  # for a case of the backward pass, the kind of upstream gradient: see `kexp.ops.gradients`
+    frozen: tuple[str, ...] = ()  # the arguments that then need no gradient
 
 
 @dataclass(frozen=True)
@@ -252,6 +255,7 @@ class ShapeResult:
     beats_ceiling: tuple[str, ...] = ()  # the arms whose time is too short for the work
     other_clocks_ns: dict[str, dict[str, float]] = field(default_factory=dict)  # by clock, then by arm
     p95_ns: dict[str, float] = field(default_factory=dict)  # by arm, where single calls were timed
+    saved_bytes: dict[str, int] = field(default_factory=dict)  # by arm: the tensors that forward saves for backward
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def check_unbiased(got: torch.Tensor, answer: Answer) -> None:
         )
 
 
-def check_rounding(got: torch.Tensor, answer: Answer) -> None:
+def check_rounding(got: torch.Tensor, answer: Answer, label: str = "its output") -> None:
     """For rows of unequal scale, over which a rounded per-row factor averages out, and a truncating store does not."""
     if got.dtype not in (torch.bfloat16, torch.float16) or not got.numel():
         return
@@ -77,7 +77,7 @@ def check_rounding(got: torch.Tensor, answer: Answer) -> None:
         if is_sure and min(abs(drift), abs(drift - float(eagers.mean()))) > LEAST_DRIFT:
             raise Wrong(
                 "rounding",
-                f"it rounds {ways[drift > 0]}, not to nearest: over {int(clear.sum())} elements its output is off by "
+                f"it rounds {ways[drift > 0]}, not to nearest: over {int(clear.sum())} elements {label} is off by "
                 f"{drift:+.2f} ulp on average, and eager's by {float(eagers.mean()):+.2f}",
             )
 

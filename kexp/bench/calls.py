@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,25 @@ from kexp import ops
 from kexp.bench.errors import fault_of
 from kexp.bench.tolerance import Answer, Wrong
 from kexp.ops.op import Arguments
+from kexp.records import Case
 from kexp.runtime.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A case's tensors, which are never handed to a kernel, and the right results."""
+
+    case: Case
+    arguments: Arguments
+    answers: list[Answer]
+    upstreams: Sequence[torch.Tensor | None] = ()  # by output, in a case of the backward pass
+    gradients: Sequence[Answer] = ()  # of the arguments that get one
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in tensors([*self.arguments, *self.upstreams])) + sum(
+            x.nbytes for x in (*self.answers, *self.gradients)
+        )
 
 
 def tensors(values: Sequence[Any]) -> list[torch.Tensor]:

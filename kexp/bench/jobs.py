@@ -23,6 +23,7 @@ from kexp.bench.timer import Timer
 from kexp.bench.tolerance import Wrong
 from kexp.bench.validate import Validator
 from kexp.devices import preflight
+from kexp.ops.gradients import frozen_places
 from kexp.records import Candidate, DeviceSpec, Failure, Replicate, Shape, Trial, Workload
 from kexp.runtime import native, packed
 from kexp.runtime.imports import located
@@ -70,21 +71,25 @@ class WorkerContext:
             kernel = import_entry(self.sources / candidate.sha256, candidate.entry)
         if not guarded or candidate.family == "baseline" or workload.op.name == "fused":
             return kernel
-        return guard(kernel, ops.DTYPES[workload.dtype], self.device.spec.kind)
+        frozen = frozen_places(ops.load(workload.op)) if workload.backward else None
+        return guard(kernel, ops.DTYPES[workload.dtype], self.device.spec.kind, frozen)
 
     def load_for_timing(self, timer: Timer, candidate: Candidate, arm: str) -> Kernel:
         key = f"{arm} {candidate.sha256} {timer.workload}"
         if key in self._kept:
             return self._kept[key]
         arguments = tuple(
-            value.to(self.device.torch_device) if torch.is_tensor(value) else value for value in timer.values
+            value.to(self.device.torch_device).detach() if torch.is_tensor(value) else value for value in timer.values
         )
         start = time.monotonic()
         kernel = self.load(timer.workload, candidate)
         if candidate.family != "baseline":
             if timer.workload.dispatched:
-                kernel = by_shape({tuple(tensor.shape for tensor in tensors(arguments)): kernel})
+                kernel = by_shape(
+                    {tuple(tensor.shape for tensor in tensors(arguments[: len(timer.op.parameters)])): kernel}
+                )
             kernel = with_fallback(kernel, timer.op.baseline)
+        kernel = timer.as_timed(kernel)
         kernel(*arguments)
         if time.monotonic() - start > SLOW_START_S:
             self._kept[key] = kernel
@@ -175,6 +180,27 @@ def peak_bytes(context: WorkerContext, workload: Workload, arms: Arms) -> dict[s
         call()  # whatever it packs or caches on a first call is not counted
         peaks[arm] = context.device.peak_bytes(call)
     return peaks
+
+
+def saved_bytes(context: WorkerContext, workload: Workload, arms: Arms) -> dict[str, int]:
+    """The tensors that each arm's forward pass saves for backward, be they arguments, outputs or new ones."""
+    timer, found = context.timer(workload, 0), {}
+    arguments = timer.inputs(random.Random(0)).last
+    saved: dict[int, int] = {}  # by storage, of which the arguments' own is padded
+
+    def note(x: torch.Tensor) -> torch.Tensor:
+        storage = x.untyped_storage()
+        saved[storage.data_ptr()] = max(saved.get(storage.data_ptr(), 0), min(x.nbytes, storage.nbytes()))
+        return x.detach()
+
+    for arm, candidate in arms.items():
+        context.mark(arm)
+        step = context.load_for_timing(timer, candidate, arm)
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            step(*arguments)
+        found[arm] = sum(saved.values())
+    return found
 
 
 def packing(context: WorkerContext, workload: Workload, candidate: Candidate) -> packed.Packing:

@@ -54,5 +54,6 @@ def mutants(eager: Kernel) -> dict[str, Kernel]:
 
 def blind_spots(validator: Validator) -> Iterator[str]:
     for fault, kernel in mutants(ops.load(validator.workload.op).baseline).items():
-        if validator.validate(kernel).status == "valid":
+        trial = validator.validate(kernel)
+        if trial.status == "valid" or (trial.failure and trial.failure.case and trial.failure.case.upstream):
             yield f"The validator is blind here: a kernel that {fault} passes every case, so check for that yourself."

@@ -13,11 +13,14 @@ import torch
 from kexp import ops
 from kexp.bench import settings
 from kexp.bench.calls import check_values, read_outputs, scrub, tensors
+from kexp.bench.gradient_tolerance import gradient_answers
 from kexp.bench.placement import Inputs
-from kexp.bench.tolerance import Wrong, answers
+from kexp.bench.tolerance import Answer, Wrong, answers
 from kexp.devices import host
 from kexp.devices.device import Block, Device
-from kexp.records import Replicate, Timing, Workload
+from kexp.ops import gradients
+from kexp.ops.op import Arguments
+from kexp.records import Case, Replicate, Timing, Workload
 from kexp.runtime.kernel import Kernel
 
 BLOCK_NS = 100_000  # a thousand times the cost of reading the clock; the closer two samples, the more noise they share
@@ -38,13 +41,28 @@ class Timer:
         self.workload, self.device, self._mark = workload, device, mark
         self.block_ns = BLOCK_NS if device.spec.kind == "cpu" else GPU_BLOCK_NS
         self.op = ops.load(workload.op)
+        self._constants = [place for place, name in enumerate(self.op.parameters) if name in self.op.constants]
         self.case = ops.timed_case(workload, seed)
-        self.values = ops.sample_arguments(workload, self.case)
+        self.values = self._sample(self.case)
         self._other_values = self._changing_values(seed + 1)
 
+    def _sample(self, case: Case) -> Arguments:
+        """The op's arguments, and with `backward` the upstream gradients after them."""
+        arguments = ops.sample_arguments(self.workload, case)
+        if not self.workload.backward:
+            return arguments
+        with torch.no_grad():
+            return *arguments, *gradients.sample_upstreams(case, ops.as_tuple(self.op.baseline(*arguments)))
+
+    def as_timed(self, kernel: Kernel) -> Kernel:
+        """The function of `values` whose time counts."""
+        if not self.workload.backward:
+            return kernel
+        count = len(self.op.parameters)
+        return gradients.training_step(kernel, count, gradients.trained(self.op, self.values[:count]))
+
     def inputs(self, rng: random.Random) -> Inputs:
-        weights = [place for place, name in enumerate(self.op.parameters) if name in self.op.constants]
-        return Inputs(self.values, self.device, rng, weights, self.workload.model_bytes)
+        return Inputs(self.values, self.device, rng, self._constants, self.workload.model_bytes)
 
     def replicate(
         self, loaders: Mapping[str, Callable[[], Kernel]], seed: int, interleaved: bool = True, wary: bool = False
@@ -109,13 +127,11 @@ class Timer:
     def _changing_values(self, seed: int) -> dict[int, torch.Tensor]:
         """Sample new values for the non-constant tensors, by position. Saved inputs are rolled instead."""
         saved = self.case.values == "saved"
-        sampled = (
-            self.values if saved else ops.sample_arguments(self.workload, dataclasses.replace(self.case, seed=seed))
-        )
+        sampled = self.values if saved else self._sample(dataclasses.replace(self.case, seed=seed))
         return {
             index: value.roll(1 + seed % 7) if saved else value
-            for index, (name, value) in enumerate(zip(self.op.parameters, sampled, strict=True))
-            if torch.is_tensor(value) and name not in self.op.constants
+            for index, value in enumerate(sampled)
+            if torch.is_tensor(value) and index not in self._constants
         }
 
     def _slowdowns_on_new_values(self, kernels: Mapping[str, Kernel], inputs: Inputs, seed: int) -> dict[str, float]:
@@ -135,20 +151,28 @@ class Timer:
         """Run each arm on other values and compare with eager; on a mismatch, confirm against float64."""
         self._mark("")
         inputs.refill(self._other_values)
-        eager = [output.clone() for output in ops.as_tuple(self.op.baseline(*inputs.last))]
+        eager = [output.clone() for output in ops.as_tuple(self.as_timed(self.op.baseline)(*inputs.last))]
         for arm, kernel in kernels.items():
             self._mark(arm)
             scrub([torch.empty_like(output) for output in eager * 3])  # freed blocks hold the last arm's answer
             result = self.device.time_block(kernel, itertools.repeat(inputs.last), calls[arm]).output
             outputs = [output.clone() if torch.is_tensor(output) else None for output in ops.as_tuple(result)]
             if len(outputs) != len(eager) or not all(map(_near, outputs, eager)):
-                expected = answers(self.op, self.case, inputs.last, ops.DTYPES[self.workload.dtype])
+                expected = self._answers(inputs.last)
                 try:
                     read_outputs(result, expected, self.device.torch_device)
                     check_values([output.cpu() for output in tensors(outputs)], expected)
                 except Wrong as fault:
                     raise Wrong("timed_output", f"while it was timed, {fault.message}") from None
             del result, outputs
+
+    def _answers(self, values: Arguments) -> list[Answer]:
+        arguments, upstreams = values[: len(self.op.parameters)], values[len(self.op.parameters) :]
+        found = answers(self.op, self.case, arguments, ops.DTYPES[self.workload.dtype])
+        if not self.workload.backward:
+            return found
+        found += gradient_answers(self.workload, self.op, self.case, arguments, upstreams)
+        return [dataclasses.replace(answer, is_bare=False) for answer in found]
 
 
 def _near(output: torch.Tensor | None, eager: torch.Tensor) -> bool:

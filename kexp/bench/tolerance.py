@@ -50,6 +50,7 @@ class Answer:
     eager: torch.Tensor
     is_view: bool = False  # eager's output aliases one of its arguments, so a kernel's may
     is_bare: bool = True  # eager returns it alone, not in a tuple
+    ignored: torch.Tensor | None = None  # the rows in which any value passes
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +58,7 @@ class Answer:
 
     def check(self, got: torch.Tensor, label: str = "output") -> float:
         """Return the largest error as a fraction of the tolerance. Raise `Wrong` for the worst element above 1."""
+        got = got if self.ignored is None else got.where(~self.ignored, self.eager)
         worst = max((float(used.max()) for used in self._budget_used(got)), default=0.0)
         if worst <= 1:
             return worst
@@ -99,7 +101,7 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         yield from zip(*(tensor.split(CHUNK * length // size) for tensor in whole), strict=True)
 
 
-def _float64(argument: Any) -> Any:
+def as_float64(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
     values = argument.detach().cpu()
@@ -119,7 +121,9 @@ def _errors(eager: torch.Tensor, wanted: torch.Tensor, size: torch.Tensor) -> to
     return eager.to(torch.float64, copy=True).sub_(wanted).abs_().div_(size).nan_to_num_(nan=0, posinf=0)
 
 
-def _allowed(wanted: torch.Tensor, scale: np.ndarray, eager: torch.Tensor, loop: float, layered: bool) -> torch.Tensor:
+def allowed_error(
+    wanted: torch.Tensor, scale: np.ndarray, eager: torch.Tensor, loop: float, layered: bool
+) -> torch.Tensor:
     """Return the absolute tolerance. `layered` is for a half-precision problem, which rounds between layers."""
     if not eager.is_floating_point():
         return torch.tensor(0.5, dtype=torch.float64)
@@ -142,7 +146,7 @@ def _allowed(wanted: torch.Tensor, scale: np.ndarray, eager: torch.Tensor, loop:
 
 def answers(op: Op, case: Case, arguments: Arguments, dtype: torch.dtype) -> list[Answer]:
     """What each output should be for these placed arguments."""
-    exact = tuple(map(_float64, arguments))
+    exact = tuple(map(as_float64, arguments))
     with np.errstate(all="ignore"):  # cases hold infinities and NaN on purpose
         references = ops.as_tuple(op.reference(*exact))
         scales = op.scale(exact, references, FLOAT32_ULP / torch.finfo(dtype).eps)
@@ -155,7 +159,7 @@ def answers(op: Op, case: Case, arguments: Arguments, dtype: torch.dtype) -> lis
         wanted, eager = torch.from_numpy(np.require(reference, np.float64, ["C", "W"])), output.cpu()
         at_a_step = leeway is not None and leeway.any()
         layered = isinstance(op, ProblemOp) and dtype.itemsize == 2 and not at_a_step
-        allowed = _allowed(wanted, scale, eager, loop_ulps(case, op.summed(case.shape)), layered)
+        allowed = allowed_error(wanted, scale, eager, loop_ulps(case, op.summed(case.shape)), layered)
         allowed = allowed + torch.from_numpy(leeway) if at_a_step else allowed
         found.append(Answer(wanted, allowed, eager, output.untyped_storage().data_ptr() in given, output is result))
     return found

@@ -5,8 +5,6 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +13,14 @@ from torch.utils._pytree import tree_map_only
 from kexp import ops
 from kexp.bench import oversize, settings
 from kexp.bench.bias import check_rounding, check_unbiased
-from kexp.bench.calls import check_values, plain_outputs, poison, read_outputs, run, scrub, tensors, unchanged
+from kexp.bench.calls import Expected, check_values, plain_outputs, poison, read_outputs, run, scrub, tensors, unchanged
 from kexp.bench.errors import own_fault
+from kexp.bench.gradient_tolerance import gradient_answers
+from kexp.bench.gradients import Step, check_sequence, check_step
 from kexp.bench.tolerance import Answer, Wrong, answers
 from kexp.devices import host
 from kexp.devices.device import Device
+from kexp.ops import gradients
 from kexp.ops.cases import OVERSIZE
 from kexp.ops.op import Arguments
 from kexp.records import Case, Failure, Trial, Workload, shape_text
@@ -29,20 +30,16 @@ from kexp.runtime.kernel import Kernel
 # which a slow kernel skips the rest.
 MANY_CALLS = {"quick": (2100, 1.0), "full": (66_000, 30.0)}
 FIRST_RUN = 8  # of those calls, on the same values
+CALLS_PER_STEP = 20  # a training step is checked in full, so there are this many times fewer
 PREPARING = "preparing "  # starts the mark while kexp computes a case's reference, when no kernel runs
-
-
-@dataclass(frozen=True)
-class Expected:
-    case: Case
-    arguments: Arguments  # never handed to a kernel
-    answers: list[Answer]
 
 
 def describe(case: Case) -> str:
     options = "".join(f", {name}={value}" for name, value in case.options.items())
     options += "".join(f", {name}={value}" for name, value in case.sizes.items())
     options += f", {' and '.join(case.float32)} in float32" if case.float32 else ""
+    options += f", upstream gradient {case.upstream}" if case.upstream else ""
+    options += f", {' and '.join(case.frozen)} frozen" if case.frozen else ""
     values = "mixed" if "+" in case.values else case.values
     return f"case {case.name} ({shape_text(case.shape)}, {values}, {case.layout}{options})"
 
@@ -75,6 +72,8 @@ class Validator:
         cases = [case for case in (self._replayed(only) if only else self.cases) if resized or not case.sizes]
         try:
             for case in cases:
+                if _is_settled(case, covered):
+                    continue
                 mark(PREPARING + describe(case))
                 if (expected := self._prepare(case)) is None:
                     continue
@@ -93,8 +92,10 @@ class Validator:
         except Wrong as fault:
             failure = Failure(fault.kind, fault.message, case)
             return Trial(shape, sha256, fault.status, f"{describe(case)}: {fault.message}", failure, len(covered))
-        if not any(case.name == only if only else self._is_timed(case) for case in covered):
+        timed = [case for case in covered if self._is_timed(case) and bool(case.upstream) == self.workload.backward]
+        if not (any(case.name == only for case in covered) if only else timed):
             reason = f"it declines the case {only}" if only else f"it declines the timed shape, {shape_text(shape)}"
+            reason += ", with gradients on" * (self.workload.backward and not only)
             return Trial(shape, sha256, "not_covered", reason, None, len(covered), tuple(declined), worst)
         reason = f"passed {len(covered)} case{'s' * (len(covered) > 1)}" + f" and {calls} calls in a row" * bool(calls)
         reason += f"; {len(declined)} not covered" * bool(declined)
@@ -107,7 +108,9 @@ class Validator:
 
     def _is_timed(self, case: Case) -> bool:
         return (
-            case.shape == self.workload.shape and case.layout == "contiguous" and not case.options and _is_plain(case)
+            case.shape == self.workload.shape
+            and case.layout == "contiguous"
+            and not (case.options or case.optional or case.sizes)
         )
 
     def _prepare(self, case: Case) -> Expected | None:
@@ -131,9 +134,13 @@ class Validator:
         op = ops.op_of(self.workload, case)
         op = dataclasses.replace(op, baseline=_rounded(op.baseline, self.dtype)) if case.float32 else op
         expected = Expected(case, arguments, answers(op, case, placed, self.dtype))
-        size = sum(x.nbytes for x in tensors(arguments)) + sum(answer.nbytes for answer in expected.answers)
-        if size <= self._room_bytes:
-            self._room_bytes -= size
+        if case.upstream:
+            upstreams = gradients.sample_upstreams(case, [answer.eager for answer in expected.answers])
+            given = [gradients.place_upstream(x, case.upstream, tensors(placed)[0].device) for x in upstreams]
+            found = gradient_answers(self.workload, op, case, placed, given)
+            expected = dataclasses.replace(expected, upstreams=upstreams, gradients=found)
+        if expected.nbytes <= self._room_bytes:
+            self._room_bytes -= expected.nbytes
             self._expected[case.name] = expected
         return expected
 
@@ -145,15 +152,28 @@ class Validator:
         case = expected.case
         kernel = _rounded(kernel, self.dtype) if case.float32 else kernel
         try:
-            checked = self._call(kernel, self._place(expected), expected, earlier)
+            if case.upstream:
+                used = check_step(Step(self.op, expected, self.device), kernel)
+            elif checked := self._call(kernel, self._place(expected), expected, earlier):
+                scrub(checked[0])
+                used = checked[1]
+            else:
+                used = None
         except Wrong as fault:
             if case.optional and fault.kind in ("exception", "build"):
                 return f"{case.name} (it raises)"
             raise
-        if checked is None:
+        if used is None:
             return "" if case.optional else case.name
-        scrub(checked[0])
-        return self._check_oversize(kernel, expected) if case.name == OVERSIZE else checked[1]
+        if case.upstream == gradients.SEQUENCE and not self._check_steps(kernel, expected):
+            return f"{case.name} (torch.compile refuses retain_graph)"
+        return oversize.check(self.workload, kernel, expected, self.device) if case.name.endswith(OVERSIZE) else used
+
+    def _check_steps(self, kernel: Kernel, expected: Expected) -> bool:
+        case, (most, seconds) = expected.case, MANY_CALLS[self.workload.level]
+        other = self._prepare(dataclasses.replace(case, name=f"{case.name}_other", seed=case.seed + 2))
+        assert other is not None
+        return check_sequence(self.op, (expected, other), self.device, kernel, most // CALLS_PER_STEP, seconds / 2)
 
     def _call(
         self, kernel: Kernel, arguments: Arguments, expected: Expected, earlier: Sequence[Case] = ()
@@ -191,24 +211,6 @@ class Validator:
             if first and check_values(outputs, self._expect(first).answers) <= 1:
                 return Wrong("state", f"it returned the output of an earlier call, case {first.name}: {fault.message}")
         return fault
-
-    def _check_oversize(self, kernel: Kernel, expected: Expected) -> float | str:
-        device, arguments = self.device.torch_device, self._place(expected)
-        repeated, count = partial(oversize.repeated, self.workload, expected.case), oversize.repeats(arguments)
-        probe = repeated(arguments, min(count, 64))  # shows what the kernel needs for its temporaries
-        held = self.device.peak_bytes(lambda: run(kernel, probe)) + sum(x.nbytes for x in tensors(probe))
-        if (needed := oversize.ROOM * held * count / min(count, 64)) > oversize.free_bytes(device):
-            return f"{OVERSIZE} (it needs {needed / 2**30:.0f} GiB of free memory)"
-        result = run(kernel, repeated(arguments, count))
-        if result is NotImplemented:
-            return OVERSIZE
-        return max(
-            answer.check(rows, f"with its rows repeated {count} times, output[{start}:]")
-            for output, answer in zip(
-                plain_outputs(result, expected.answers, device, count), expected.answers, strict=True
-            )
-            for start, rows in oversize.sampled(output, answer, count).items()
-        )
 
     def _pairs(self, cases: Sequence[Case]) -> list[tuple[Case, Case]]:
         """Two cases that can share their tensors: the first such pair, which is small, and one at the timed shape."""
@@ -279,7 +281,13 @@ def _rounded(kernel: Kernel, dtype: torch.dtype) -> Kernel:
 
 
 def _is_plain(case: Case) -> bool:
-    return not (case.optional or case.sizes)
+    return not (case.optional or case.sizes or case.upstream)
+
+
+def _is_settled(case: Case, covered: Sequence[Case]) -> bool:
+    """Whether it is only for kernels that decline its small twin. A race, though, needs a large shape to show."""
+    twin = case.name.removesuffix("_timed")
+    return twin != case.name and case.upstream != gradients.SEQUENCE and any(each.name == twin for each in covered)
 
 
 def _later(fault: Wrong, when: str) -> Wrong:

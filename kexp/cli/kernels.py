@@ -21,7 +21,7 @@ def run_check(config: CheckConfig) -> dict[str, Any]:
     if cause := obstacle(outcome.result["candidates"]):
         raise KexpError(cause)
     _show_replays(outcome.result["candidates"])
-    _show_validation(outcome.result["candidates"], outcome.result["passed"])
+    _show_validation(outcome.result["candidates"], outcome.result["passed"], config.backward)
     if (log := outcome.run.folder / "workers.log").stat().st_size:
         say(f"What it printed: {log}")
     show_all_runs(outcome.run)
@@ -39,7 +39,7 @@ def run_optimize(config: OptimizeConfig) -> dict[str, Any]:
 
 def show_search(outcome: Outcome) -> None:
     _show_replays(outcome.result["candidates"])
-    show_results(outcome.records)
+    show_results(outcome.records, outcome.result)
     if bundle := outcome.result["bundle"]:
         say(f"\nBundle: {bundle}")
     show_links(outcome.run, hint=" (`python -m kexp.ui` serves it)")
@@ -51,7 +51,7 @@ def _show_replays(candidates: Sequence[dict[str, Any]]) -> None:
         say(f"Replay the failed case: {command}")
 
 
-def _show_validation(entries: Sequence[dict[str, Any]], passed: bool) -> None:
+def _show_validation(entries: Sequence[dict[str, Any]], passed: bool, backward: bool) -> None:
     for entry in (entry for entry in entries if entry["status"] == "valid"):
         used = f"at worst it used {entry['budget_used']:.0%} of the tolerance"
         say(f"  file/{entry['name']} valid at {entry['shape']}: {entry['reason']}; {used}")
@@ -63,15 +63,16 @@ def _show_validation(entries: Sequence[dict[str, Any]], passed: bool) -> None:
     if any(case["float32"] for case in cases):
         say('A kernel that is not meant for mixed dtypes can raise an error, or say so: KEXP = {"same_dtype": True}.')
     verdict, colour = ("Passed", "green") if passed else ("Not passed", "red")
-    say(f"{verdict}. Only the forward pass was checked.", style=f"bold {colour}")
+    scope = "Forward and backward were checked." if backward else "Only the forward pass was checked."
+    say(f"{verdict}. {scope}", style=f"bold {colour}")
 
 
-def show_results(records: Sequence[Record]) -> None:
+def show_results(records: Sequence[Record], fields: dict[str, Any]) -> None:
     labels = {record.candidate.sha256: record.candidate.label for record in records if isinstance(record, Proposed)}
     for result in (record for record in records if isinstance(record, ShapeResult)):
         trials = {r.sha256: r.status for r in records if isinstance(r, Trial) and r.shape == result.shape}
         tally = ", ".join(f"{count} {status}" for status, count in Counter(trials.values()).items()) or "none"
-        say(f"\n{shape_text(result.shape)}, candidates: {tally} (forward pass only)")
+        say(f"\n{shape_text(result.shape)}, candidates: {tally} ({fields['checked'].removeprefix('the ')})")
         speed = ""
         if result.best and result.speedup:
             _show_arms(result, labels[result.best])
@@ -93,10 +94,11 @@ def show_results(records: Sequence[Record]) -> None:
 
 def _show_arms(result: ShapeResult, best: str) -> None:
     figures = ["time", "speedup over it [95%]", *(["of ceiling"] if result.roof else []), "peak memory"]
+    figures += ["saved for backward"] if result.saved_bytes else []
     rows = []
     for arm, time_ns in result.time_ns.items():
         speedup = ratio(result.speedup[arm]) if result.speedup and arm in result.speedup else ""
-        memory = f"{result.peak_bytes[arm] / 2**20:.2f} MiB"
+        memory = [f"{each[arm] / 2**20:.2f} MiB" for each in (result.peak_bytes, result.saved_bytes) if each]
         reached = [f"{result.ceiling_fraction[arm]:.0%}"] if result.roof else []
-        rows.append([best if arm == "candidate" else arm, duration(time_ns), speedup, *reached, memory])
+        rows.append([best if arm == "candidate" else arm, duration(time_ns), speedup, *reached, *memory])
     show_table(["arm", *figures], rows, whole=figures)

@@ -13,7 +13,7 @@ def run_replay(config: ReplayConfig) -> dict[str, Any]:
     progress = Progress()
     outcome = replay(config, lambda event: _show_audit(event) if isinstance(event, Audited) else progress.show(event))
     if "differences" in outcome.result:
-        show_results(outcome.records)
+        show_results(outcome.records, outcome.result)
         for subject, differences in outcome.result["differences"].items():
             _show_differences(subject, differences)
         show_links(outcome.run, "\n")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from kexp.kernels import training
 from kexp.kernels.family import Request, Unfit
 from kexp.kernels.spec import TorchOp, spec_of
 from kexp.records import Candidate, DeviceSpec, Shape
@@ -21,6 +22,8 @@ class Backend(Protocol):
 def candidates(backends: Mapping[type, Backend], request: Request) -> list[Candidate]:
     """Build the request's op with the back end for its type of spec."""
     workload = request.workload
+    if workload.backward:
+        return training.candidates(backends, request)
     spec, shape = (TorchOp(workload), workload.shape) if TorchOp in backends else spec_of(workload)
     if (backend := backends.get(type(spec))) is None:
         raise Unfit(f"it has no kernel for {workload.op.name}")

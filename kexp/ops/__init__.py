@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kexp.errors import KexpError
+from kexp.ops import gradients
 from kexp.ops.cases import slow_cases
 from kexp.ops.inputs import Sampler, place
 from kexp.ops.op import Arguments, Counts, Op
@@ -52,7 +53,9 @@ def reference_source(spec: OpSpec) -> Candidate:
 
 
 def counts(workload: Workload) -> Counts:
-    return load(workload.op).counts(workload.shape, **workload.op.options)
+    op = load(workload.op)
+    forward = op.counts(workload.shape, **workload.op.options)
+    return gradients.with_backward(op, forward) if workload.backward else forward
 
 
 def timed_case(workload: Workload, seed: int = 0) -> Case:
@@ -70,7 +73,18 @@ def all_cases(workload: Workload, seed: int = 0) -> list[Case]:
         again = [case for case in listed if case.values != "saved"]
         listed += [dataclasses.replace(case, name=f"{case.name}_seed{count}") for count in (2, 3) for case in again]
         listed += [] if workload.op.name in ("file", "fused") else slow_cases(load(workload.op), workload.shape)
+    listed += _gradient_cases(workload, listed) if workload.backward else []
     return [dataclasses.replace(case, seed=zlib.crc32(f"{seed} {case.name}".encode())) for case in listed]
+
+
+def _gradient_cases(workload: Workload, forward: list[Case]) -> list[Case]:
+    op, timed = load(workload.op), timed_case(workload)
+    arguments = sample_arguments(workload, timed)
+    with torch.no_grad():
+        outputs = as_tuple(op.baseline(*arguments))
+    names = [op.parameters[place] for place in gradients.trained(op, arguments)]
+    tall = [] if workload.op.problem else [gradients.tall_case(op, workload.shape)]
+    return gradients.gradient_cases(op, forward, timed, names, len(outputs)) + tall
 
 
 def sample_arguments(workload: Workload, case: Case) -> Arguments:

@@ -46,4 +46,5 @@ OP = Op(
     cases=lambda shape: norm_cases(shape, ("weight", "bias"), ("residual", "weight", "bias")),
     counts=counts,
     scale=scale,
+    careful=lambda x, residual, *rest: (layernorm.careful(x + residual, *rest), x + residual),
 )

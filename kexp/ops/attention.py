@@ -177,4 +177,5 @@ OP = Op(
     scale=error_scale,
     summed=lambda shape: 1,  # the scale already grows with the length of the sums
     axes="BxHxSxD",
+    frozen=("mask",),
 )

@@ -35,12 +35,19 @@ def scale(arguments: Arguments, outputs: Sequence[np.ndarray], precision: float)
     return [np.where(target == ignore_index, 0.0, np.maximum(np.abs(outputs[0]), precision * (1 + top)))]
 
 
+def _confident(sampler: Sampler, shape: Shape, target: torch.Tensor) -> torch.Tensor:
+    """The target's probability is from 0.8 to 0.9995, as late in training, where 1 - p has few digits of p."""
+    lead = math.log(shape[-1]) + torch.linspace(2, 8, target.numel()).view(*target.shape, 1)
+    return sampler.normal(shape).scatter_(-1, target[..., None], lead).to(sampler.dtype)
+
+
 def inputs(sampler: Sampler, shape: Shape, ignore_index: int, ignored_share: float) -> Arguments:
     target = torch.randint(shape[-1], shape[:-1], generator=sampler.generator)
     target.view(-1)[1:2], target.view(-1)[2:3] = 0, shape[-1] - 1
     ignored = sampler.uniform(shape[:-1]) < ignored_share
     ignored.view(-1)[:1] &= ignored_share == 1  # so that a single row has a loss to check
-    return sampler.data(shape), target.masked_fill(ignored, ignore_index), ignore_index
+    logits = _confident(sampler, shape, target) if sampler.values == "confident" else sampler.data(shape)
+    return logits, target.masked_fill(ignored, ignore_index), ignore_index
 
 
 def cases(shape: Shape) -> list[Case]:
@@ -49,6 +56,7 @@ def cases(shape: Shape) -> list[Case]:
         Case("all_ignored", (5, width), options={"ignored_share": 1.0}),
         Case("half_ignored", (16, 37), options={"ignored_share": 0.5}),
         Case("ignores_a_class", (7, width), options={"ignore_index": 0}),
+        Case("confident", (7, width), "confident"),
         *softmax_cases(shape),
     ]
 
@@ -66,5 +74,6 @@ OP = Op(
         eager_elements_moved=2 * math.prod(shape),
     ),
     scale=scale,
+    careful=lambda logits, *rest: cross_entropy(logits.float(), *rest).to(logits.dtype),  # eager saves rounded logs
     rewrites=(by_logsumexp,),
 )

@@ -112,7 +112,7 @@ VALUES: dict[str, Callable[[Sampler, Shape], torch.Tensor]] = {
 # Values on which a sum's rounding errors share a sign: terms, or their exponentials, are near equal or one dominates.
 ONE_SIDED = (
     *("constant", "far_from_zero", "far_below_zero", "small", "tiny"),
-    *("heavy_tailed", "row_scales", "spikes", "negative_spikes"),
+    *("heavy_tailed", "row_scales", "spikes", "negative_spikes", "confident"),
 )
 
 # `mixed` leaves the first tensor contiguous and strides the others, for kernels that check only one.

@@ -20,6 +20,11 @@ def centred_in_place(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, 
     return torch.addcmul(bias, centred.mul_(variance.add_(eps).rsqrt_()), weight).to(x.dtype)
 
 
+def careful(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+    """On a CPU, eager sums the gradients of the weight and the bias in their own dtype."""
+    return layernorm(x.float(), weight.float(), bias.float(), eps).to(x.dtype)
+
+
 def reference(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float) -> np.ndarray:
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * weight + bias
 
@@ -43,5 +48,6 @@ OP = Op(
     cases=lambda shape: norm_cases(shape, ("weight", "bias")),
     counts=row_counts(flops=7, vectors=2),
     scale=scale,
+    careful=careful,
     rewrites=(centred_in_place,),
 )

@@ -73,4 +73,6 @@ OP = Op(
     summed=lambda shape: 2,
     rewrites=(halves_in_place,),
     axes="BxHxSxD",
+    frozen=("cos", "sin"),
+    is_linear=True,
 )

@@ -29,5 +29,6 @@ OP = Op(
     cases=lambda shape: row_cases(shape, "minus_inf", "constant"),
     counts=lambda shape: Counts(math.prod(shape), math.prod(shape) + math.prod(shape[:-1]), math.prod(shape[:-1])),
     scale=scale,
+    is_linear=True,
     rewrites=(by_product,),
 )

@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def load(bundle: str | os.PathLike[str]) -> Kernel:
     """Load an op's bundle as a function with the op's signature.
 
     A call goes to the kernel of the nearest tuned shape. It goes to eager where eager was the best at that shape, and
-    for any other dtype or device, under autocast, and when a gradient is needed.
+    for any other dtype or device, under autocast, and when a gradient is needed that `backward=true` did not validate.
     """
     folder = Path(bundle).expanduser().resolve()
     manifest = read_manifest(folder, "op")
@@ -59,7 +60,9 @@ def _load_kernel(folder: Path, entry: str | None, manifest: dict[str, Any]) -> K
     if entry is None:
         return _decline
     try:
-        return guard(import_entry(folder, entry), getattr(torch, manifest["dtype"]), manifest["device"])
+        return guard(
+            import_entry(folder, entry), getattr(torch, manifest["dtype"]), manifest["device"], manifest.get("frozen")
+        )
     except Exception as error:  # no compiler on another CPU, no Triton, or whatever a user's kernel imports
         warnings.warn(f"A kernel of {folder} cannot run here, so eager takes its place: {error}", stacklevel=2)
         return _decline
@@ -90,8 +93,11 @@ def _distance(left: Shapes, right: Shapes) -> float:
     )
 
 
-def guard(kernel: Kernel, dtype: torch.dtype, device: str) -> Kernel:
-    """Wrap a kernel to return `NotImplemented` for any kind of call that validation did not cover."""
+def guard(kernel: Kernel, dtype: torch.dtype, device: str, frozen: Sequence[int] | None = None) -> Kernel:
+    """Wrap a kernel to return `NotImplemented` for any kind of call that validation did not cover.
+
+    For a kernel with a backward pass, `frozen` has the places of the arguments to which it gives no gradient.
+    """
 
     def guarded(*args: Any) -> Any:
         for arg in args:
@@ -99,10 +105,13 @@ def guard(kernel: Kernel, dtype: torch.dtype, device: str) -> Kernel:
                 type(arg) not in PLAIN_TENSORS
                 or (arg.dtype is not dtype and arg.is_floating_point())
                 or not getattr(arg, on_device)
-                or (arg.requires_grad and torch.is_grad_enabled())
+                or (arg.requires_grad and torch.is_grad_enabled() and not trains(arg, args))
             ):
                 return NotImplemented
         return NotImplemented if torch.is_autocast_enabled(device) else kernel(*args)
+
+    def trains(arg: torch.Tensor, args: Sequence[Any]) -> bool:
+        return frozen is not None and not any(arg is args[place] for place in frozen)
 
     on_device = f"is_{device}"
     return guarded

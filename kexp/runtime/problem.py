@@ -94,6 +94,7 @@ class Problem:
             self.model = self.build(self.module.Model)
         self._building = OnHost if on_host.has_redirected else nullcontext  # so a solution draws the same weights
         self.weights = _weights(self.model)
+        self.trains = [table[key].requires_grad for (table, key), *_ in weight_slots(self.model).values()]
         slots = enumerate(weight_slots(self.model).values())
         self._slots = [(table, key, index) for index, places in slots for table, key in places]
         # Until a run on the CPU shows otherwise. A mode that is not needed would slow the eager baseline.
@@ -161,12 +162,21 @@ class Solution:
             known = self._instances[key] = versions, self._instance(inputs, weights)
             for weight in weights:
                 weakref.finalize(weight, self._instances.pop, key, None)
-        return NotImplemented if known[1] is None else known[1](*inputs)
+        if known[1] is None:
+            return NotImplemented
+        if not (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)):
+            return known[1](*inputs)
+        with ExitStack() as on_exit:  # the instance holds detached aliases, through which no gradient would flow
+            for name, slots in weight_slots(known[1]).items():
+                for table, slot in slots if name in self._places else ():
+                    on_exit.callback(table.__setitem__, slot, table[slot])
+                    table[slot] = weights[self._places[name]]
+            return known[1](*inputs)
 
     def _instance(self, inputs: Sequence[Any], weights: Sequence[torch.Tensor]) -> nn.Module | None:
         tensors = [value for value in (*inputs, *weights) if isinstance(value, torch.Tensor)]
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0].new_empty(0).float())
-        if self._in_doubt and not self._needs_the_weights(like):
+        if self._in_doubt and not torch.no_grad()(self._needs_the_weights)(like):
             self._places, self._takes_others = {}, False
         self._in_doubt = False
         pairs = zip(weights, self._own, strict=True)

@@ -12,6 +12,7 @@ from kexp import ops
 from kexp.bench.calls import tensors
 from kexp.devices import host
 from kexp.kernels import aten
+from kexp.ops.gradients import frozen_places
 from kexp.records import Candidate, DeviceSpec, Workload
 from kexp.runtime import bundle, isa, native
 
@@ -65,5 +66,12 @@ def write_bundle(
         }
         for workload, winner in winners
     ]
-    fields = {"kind": "op", "op": first.op.name, "dtype": first.dtype, "device": device.kind, "shapes": shapes}
+    fields: dict[str, Any] = {
+        "kind": "op",
+        "op": first.op.name,
+        "dtype": first.dtype,
+        "device": device.kind,
+        "shapes": shapes,
+    }
+    fields |= {"frozen": frozen_places(ops.load(first.op))} if first.backward else {}
     write_manifest(root, fields | {"eager": write_kernel(root, aten.baseline(first))}, evidence)

@@ -61,9 +61,10 @@ def candidate_fields(records: Sequence[Record]) -> list[dict[str, Any]]:
     ]
 
 
-def validation_fields(records: Sequence[Record]) -> dict[str, Any]:
+def validation_fields(records: Sequence[Record], backward: bool = False) -> dict[str, Any]:
     notes = dict.fromkeys(record.text for record in records if isinstance(record, Note))
-    return {"candidates": candidate_fields(records), "checked": "the forward pass only", "notes": list(notes)}
+    checked = "the forward and backward passes" if backward else "the forward pass only"
+    return {"candidates": candidate_fields(records), "checked": checked, "notes": list(notes)}
 
 
 def caveat_notes(records: Sequence[Record]) -> Iterator[Note]:
@@ -73,12 +74,12 @@ def caveat_notes(records: Sequence[Record]) -> Iterator[Note]:
             yield Note(f"At {shape_text(result.shape)}: {caveat}")
 
 
-def result_fields(records: Sequence[Record]) -> dict[str, Any]:
+def result_fields(records: Sequence[Record], backward: bool = False) -> dict[str, Any]:
     shapes = [record for record in records if isinstance(record, ShapeResult)]
     final = [record.decision for record in records if isinstance(record, FinalVerdict)]
     return {
         "decision": overall_decision(final or (result.decision for result in shapes)),
         "speedup": overall_speedup(result.speedup for result in shapes),
         "shapes": [vars(result) | {"shape": shape_text(result.shape)} for result in shapes],
-        **validation_fields(records),
+        **validation_fields(records, backward),
     }

@@ -150,7 +150,8 @@ class ShapeSearch:
         arms = {name: arms[name] for name in replicates[0].timings}
         with self.stages.blame(arms):
             peaks = self.bench.run(jobs.peak_bytes, self.workload, arms)
-            packs = ops.load(self.workload.op).constants and best.family != "compile"
+            packs = ops.load(self.workload.op).constants and best.family != "compile" and not self.workload.backward
+            saved = self.bench.run(jobs.saved_bytes, self.workload, arms) if self.workload.backward else {}
             packing = self.bench.run(jobs.packing, self.workload, best) if packs else None
         if checking.memory_rise(peaks["candidate"], peaks["eager"]):
             yield Note(f"{checking.memory_note(self.workload, best, peaks['candidate'], peaks['eager'])}.")
@@ -166,6 +167,7 @@ class ShapeSearch:
             held=speedup["eager"].estimate >= claim.predicted_speedup,
             time_ns={arm: statistics.time_ns(replicates, arm) for arm in arms},
             peak_bytes=peaks,
+            saved_bytes=saved,
             packed_bytes=packing.nbytes if packing else 0,
             packing_ns=packing.elapsed_ns if packing else 0,
             timer_overhead_ns=self.bench.run(jobs.timer_overhead_ns, self.workload),

@@ -49,6 +49,8 @@ def calibrate(config: CalibrateConfig, report: Report = silent) -> CalibrateOutc
         raise KexpError("calibrate.gains must lie above 0 and at most at 10; 0.05 is 5%.")
     if refusal := devices.timing_refusal(device_spec(config)):
         raise KexpError(f"There is nothing to calibrate: {refusal}.")
+    if config.backward:
+        raise KexpError("backward=true is for check and optimize; the gate is the same for both passes.")
     params = gate_params(gate) | {f"calibrate.{key}": value for key, value in vars(asked).items()}
     if given(config, "model"):
         return _calibrate_model(anchored(config), gate, params, report)

@@ -42,7 +42,7 @@ def check(config: CheckConfig, report: Report = silent) -> Outcome:
             check_candidates(bench, *pair, config.seed, config.case) for pair in zip(found, candidates, strict=True)
         )
         records = follow(run, itertools.chain.from_iterable(steps), report)
-        fields = validation_fields(records)
+        fields = validation_fields(records, config.backward)
         fields["candidates"] = with_replays(fields["candidates"], records, config, run.sources)
         statuses = {entry["status"] for entry in fields["candidates"]}
         passed = "valid" in statuses and statuses <= {"valid", "not_covered"}
@@ -73,7 +73,7 @@ def _replay(config: WorkloadConfig, entry: dict[str, Any], stored: Path) -> str 
     sized = not (config.op.get("path") or config.op.get("inputs"))
     values = {"op": config.op["name"], **op} | ({"shape": entry["shape"]} if sized else {})
     values |= {"dtype": config.dtype, "device": config.device["name"], "seed": config.seed}
-    values |= {key: getattr(config, key) for key in ("threads", "tf32") if getattr(config, key)}
+    values |= {key: getattr(config, key) for key in ("threads", "tf32", "backward") if getattr(config, key)}
     values |= {"level": config.level} if config.level != "quick" else {}
     values["candidate"] = str(entry["params"].get("candidate") or stored)
     return command_line("check", values | {"case": entry["failure"].case.name})

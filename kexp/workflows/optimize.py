@@ -47,7 +47,7 @@ def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study, report: Re
         records = follow(run, itertools.chain(calibration_notes(run, plan.device, plan.gate), steps), report)
         records += follow(run, caveat_notes(records), silent)  # a terminal shows them beside the verdict
 
-        fields, bundle = result_fields(records), None
+        fields, bundle = result_fields(records, config.backward), None
         if fields["decision"] == "promoted":
             bundle = run.folder / "bundle"
             winners = [(workload, study.incumbents.get(workload.shape)) for workload in plan.workloads]
@@ -66,7 +66,7 @@ def _study_subject(plan: SearchPlan) -> dict[str, object]:
     """What a named study holds its runs to, beside the machine."""
     first, device = plan.workloads[0], plan.device
     return {
-        "op": first.op.name,
+        "op": f"{first.op.name} with backward" if first.backward else first.op.name,
         "problem": first.op.problem and first.op.problem.sha256[:16],
         "op.inputs": first.op.inputs and file_hash(Path(first.op.inputs))[:16],
         **{f"op.{key}": value for key, value in first.op.options.items()},

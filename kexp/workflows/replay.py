@@ -68,7 +68,7 @@ def replay(config: ReplayConfig, report: Report = silent) -> Outcome:
             "environment": _differences(stored.params, run.params),
             "result": _differences(_outcomes(earlier), _outcomes(records)),
         }
-        fields = result_fields(records) if gate else {"candidates": candidate_fields(records)}
+        fields = result_fields(records, asked[0].backward) if gate else {"candidates": candidate_fields(records)}
         return Outcome(run, run.finish(fields | audit | {"differences": differences}), records)
 
 

@@ -64,7 +64,10 @@ def workload_params(workloads: Sequence[Workload]) -> dict[str, Any]:
         options["formula"] = ops.load(first.op).formula
     if problem := first.op.problem:
         options |= {"path": problem.name, "sizes": problem.params, "sha256": problem.sha256}
-    return {"op": first.op.name, "shape": shapes, "dtype": first.dtype} | {f"op.{k}": v for k, v in options.items()}
+    params = {"op": first.op.name, "shape": shapes, "dtype": first.dtype} | (
+        {"backward": True} if first.backward else {}
+    )
+    return params | {f"op.{k}": v for k, v in options.items()}
 
 
 def recorded(command: str, name: str, config: CommonConfig, params: Mapping[str, Any]) -> AbstractContextManager[Run]:

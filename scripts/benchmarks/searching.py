@@ -49,8 +49,8 @@ def open_bench(title: str, kind: str, cache: str | None = None) -> Iterator[Benc
 
 
 def store(bench: Bench, candidate: Candidate) -> None:
-    (bench.sources / candidate.sha256).mkdir(exist_ok=True)
     for name, text in candidate.sources.items():
+        (bench.sources / candidate.sha256 / name).parent.mkdir(parents=True, exist_ok=True)
         (bench.sources / candidate.sha256 / name).write_text(text)
 
 

@@ -104,3 +104,13 @@ def test_a_kernel_that_this_machine_cannot_run_gives_status_1_and_the_cause(kexp
     status, output, _ = kexp("kexp.check", "op=gelu", "shape=4x8", "candidate=k.py", "device=cpu")
     assert status == 1
     assert "error: k.py cannot be checked here, since it needs device=cuda" in output and "wrong" not in output
+
+
+@pytest.mark.full
+def test_optimize_with_backward_reports_the_saved_memory(kexp):
+    keys = ("op=rmsnorm", "shape=64x256", "backward=true", "family.budget=1", "baselines=[eager]", "threads=1")
+    status, output, result = kexp("kexp.optimize", *keys)
+    assert (status, result["checked"]) == (0, "the forward and backward passes"), output
+    assert [each["status"] for each in result["candidates"]] == ["valid"]
+    assert result["shapes"][0]["saved_bytes"]["candidate"] == 4 * (64 * 256 + 256)
+    assert "saved for backward" in output

@@ -42,7 +42,7 @@ class Permuted(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    op: str  # a program's operations, and: input, count, broadcast, permuted, unsupported
+    op: str  # a program's operations, and: input, count, broadcast, permuted, unsupported, detach, slope
     size: int
     args: tuple["Value", ...] = ()
     detail: Any = None  # a name or a number; a reduction's space; a broadcast's windows, outermost first; `Permuted`

@@ -11,6 +11,7 @@ from kexp.kernels.rowir.nodes import NotARowProgram
 from kexp.kernels.rowir.tracer import RULES, Traced, apply, convert, count, index, rule
 
 LOG2_E = 1 / math.log(2)
+SELU = 1.6732632423543772, 1.0507009873554805  # its alpha and its scale
 NO_REDUCTION, MEAN = 0, 1  # ATen's codes for a loss's `reduction`
 
 # Activations
@@ -29,7 +30,7 @@ RULES.update(
     threshold=lambda x, limit, value: x.masked_fill(x <= limit, value),
     hardshrink=lambda x, limit=0.5: x.masked_fill(x.abs() <= limit, 0),
     softshrink=lambda x, limit=0.5: x - x.clamp(-limit, limit),
-    selu=lambda x: elu(x, 1.6732632423543772, 1.0507009873554805),
+    selu=lambda x: elu(x, *SELU),
     celu=lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha),
     log_sigmoid=lambda x: x.clamp_max(0) - (-x.abs()).exp().log1p(),
     special_ndtr=lambda x: apply("normal_cdf", x),
@@ -113,13 +114,13 @@ def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
 def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
-    return _affine(_standardised(x, _last_axes(x, shape, weight, bias), eps), weight, bias, x.dtype)
+    return affine(_standardised(x, _last_axes(x, shape, weight, bias), eps), weight, bias, x.dtype)
 
 
 @rule()
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _affine(_over_rms(x, _last_axes(x, shape, weight), eps), weight, None, x.dtype)
+    return affine(_over_rms(x, _last_axes(x, shape, weight), eps), weight, None, x.dtype)
 
 
 @rule()
@@ -127,7 +128,7 @@ def group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps
     if x.shape[1] % groups:
         raise NotARowProgram(f"aten.group_norm cannot split {x.shape[1]} channels into {groups} groups")
     normal = _standardised(x.view(x.shape[0], groups, -1), [-1], eps).view(x.shape)
-    return _affine(normal, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
+    return affine(normal, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
 
 
 def _channel_norm(
@@ -139,7 +140,7 @@ def _channel_norm(
         normal = _standardised(x, dims, eps)
     else:
         normal = (x - _per_channel(mean, x)) * _per_channel((variance + eps).rsqrt(), x)
-    return _affine(normal, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
+    return affine(normal, _per_channel(weight, x), _per_channel(bias, x), x.dtype)
 
 
 RULES.update(
@@ -178,27 +179,27 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> 
 # Losses. PyTorch itself writes the others, such as the triplet loss and kl_div, in terms of the rules here.
 
 RULES.update(
-    mse_loss=lambda x, target, reduction=MEAN: _reduced((x - target).square(), reduction),
-    soft_margin_loss=lambda x, target, reduction=MEAN: _reduced((-x * target).exp().log1p(), reduction),
+    mse_loss=lambda x, target, reduction=MEAN: reduced((x - target).square(), reduction),
+    soft_margin_loss=lambda x, target, reduction=MEAN: reduced((-x * target).exp().log1p(), reduction),
 )
 
 
 @rule()
 def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
     gap = (x - target).abs()
-    return _reduced(torch.where(gap < delta, 0.5 * gap * gap, _times(gap - 0.5 * delta, delta)), reduction)
+    return reduced(torch.where(gap < delta, 0.5 * gap * gap, _times(gap - 0.5 * delta, delta)), reduction)
 
 
 @rule()
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Tensor:
     gap = (x - target).abs()
-    return _reduced(torch.where(gap < beta, 0.5 / beta * gap * gap, gap - 0.5 * beta) if beta else gap, reduction)
+    return reduced(torch.where(gap < beta, 0.5 / beta * gap * gap, gap - 0.5 * beta) if beta else gap, reduction)
 
 
 @rule()
 def binary_cross_entropy(x: Tensor, target: Tensor, weight: Any = None, reduction: int = MEAN) -> Tensor:
     loss = (target - 1) * (-x).log1p().clamp_min(-100) - target * x.log().clamp_min(-100)
-    return _reduced(_affine(loss, weight, None, x.dtype), reduction)
+    return reduced(affine(loss, weight, None, x.dtype), reduction)
 
 
 @rule()
@@ -207,7 +208,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     log_odds = torch.nn.functional.logsigmoid(x)
     loss = (1 - target) * x - (log_odds if positive is None else log_odds * ((positive - 1) * target + 1))
-    return _reduced(_affine(loss, weight, None, x.dtype), reduction)
+    return reduced(affine(loss, weight, None, x.dtype), reduction)
 
 
 @rule()
@@ -224,7 +225,7 @@ def cross_entropy_loss(
         raise NotARowProgram("aten.cross_entropy_loss has both class weights and soft labels")
     if target.is_floating_point():
         target = target * (1 - smoothing) + smoothing / count(x, dim) if smoothing else target
-        return _reduced(-(x.log_softmax(dim) * target).sum(dim), reduction)
+        return reduced(-(x.log_softmax(dim) * target).sum(dim), reduction)
     peak = x.amax(dim, True)
     log_total = _weights(x - peak).sum(dim).log()
     loss = log_total - (_pick(x, target) - peak.squeeze(dim))
@@ -240,7 +241,7 @@ def multi_margin_loss(
     if weight is not None or x.dim() != 2:
         raise NotARowProgram("aten.multi_margin_loss has class weights, or no batch")
     losses = (margin - _pick(x, target)[:, None] + x).relu() ** power
-    return _reduced(losses.masked_fill(index(x, 1) == target[:, None], 0).mean(1), reduction)
+    return reduced(losses.masked_fill(index(x, 1) == target[:, None], 0).mean(1), reduction)
 
 
 def _weights(below_peak: Tensor) -> Tensor:
@@ -257,10 +258,10 @@ def _labelled(loss: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: i
     ignored = target == ignore
     share = torch.ones_like(loss) if weight is None else _pick(_per_channel(weight, x).expand(x.shape), target)
     loss = (loss if weight is None else loss * share).masked_fill(ignored, 0)
-    return loss.sum() / share.masked_fill(ignored, 0).sum() if reduction == MEAN else _reduced(loss, reduction)
+    return loss.sum() / share.masked_fill(ignored, 0).sum() if reduction == MEAN else reduced(loss, reduction)
 
 
-def _reduced(loss: Tensor, reduction: int) -> Tensor:
+def reduced(loss: Tensor, reduction: int) -> Tensor:
     return loss if reduction == NO_REDUCTION else loss.mean() if reduction == MEAN else loss.sum()
 
 
@@ -287,6 +288,6 @@ def _per_channel(weight: Any, x: Tensor) -> Any:
     return None if weight is None else weight.view(-1, *[1] * (x.dim() - 2))
 
 
-def _affine(x: Any, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def affine(x: Any, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     x = x if weight is None else x * weight
     return convert(x if bias is None else x + bias, dtype)

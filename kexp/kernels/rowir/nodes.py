@@ -51,7 +51,7 @@ class Output:
     """A contiguous tensor that a program writes."""
 
     name: str
-    kind: Kind  # "element" or "row"; the node is broadcast to it
+    kind: Kind  # "element" or "row", to which the node is broadcast; or "column", for its sum over the rows
     dtype: str
     node: int
 

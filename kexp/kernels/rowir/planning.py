@@ -28,11 +28,14 @@ TAKEN = re.compile(
 )
 
 
-def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> Plan:
-    """Raises `NotARowProgram`. Only the tensors' shapes and dtypes are read."""
+def trace(function: Callable[..., Any], arguments: Sequence[Any], column_outputs: bool = False) -> Plan:
+    """Raises `NotARowProgram`. Only the tensors' shapes and dtypes are read.
+
+    `column_outputs` is for a back end that can sum over the rows in a stage that runs along them.
+    """
     if not any(isinstance(argument, torch.Tensor) for argument in arguments):
         raise NotARowProgram("it takes no tensor")
-    call = _Call(function, arguments)
+    call = _Call(function, arguments, column_outputs)
     lead = shape_of(call.tensors[call.lead])
     exact = call.plan(static(lead), lead, {name: repr(shape_of(x)) for name, x in call.tensors.items()}, {})
     for dynamic in generalisations(lead):
@@ -65,8 +68,8 @@ def _result_shapes(plan: Plan, lead: Shape) -> list[Shape]:
 
 
 class _Call:
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], column_outputs: bool) -> None:
+        self.function, self.column_outputs = function, column_outputs
         self.arguments = dict(zip(_names(function, len(arguments)), arguments, strict=True))
         self.tensors = {name: x for name, x in self.arguments.items() if isinstance(x, torch.Tensor)}
         self.lead = max(self.tensors, key=lambda name: (self.tensors[name].numel(), self.tensors[name].dim()))
@@ -108,7 +111,7 @@ class _Call:
         schedule = StagePlanner(
             lambda size: dynamic.size(size, lead), {(type(x), x): name for name, x in numbers.items()}
         )
-        schedule.add(wanted)
+        schedule.add([one.in_the_rows_stage() for one in wanted] if self.column_outputs else wanted)
         emptied = (0, *lead[1:])
         empty = all(math.prod(evaluate(tensor.shape, emptied)) == 0 for tensor in made)
         made += [Tensor(name, f"({dynamic.size(v.size, lead)},)", "float32") for name, v in schedule.partials.items()]

@@ -28,6 +28,13 @@ class Wanted:
     value: Value
     dtype: str
     last_axis: int = 1
+    sums_rows: bool = False  # the tensor is the value's sum over its rows of `last_axis` elements
+
+    def in_the_rows_stage(self) -> "Wanted":
+        """Let the stage that passes over the rows take a sum over them, such as a weight's gradient, as it goes."""
+        if self.value.op != "sum" or self.value.detail.outer > 1 or self.value.detail.inner == 1:
+            return self
+        return Wanted(self.name, self.value.args[0], self.dtype, self.value.detail.inner, sums_rows=True)
 
 
 class Role(NamedTuple):
@@ -101,8 +108,12 @@ class _Lowering:
         self.outputs = []
         for one in wanted:
             full = one.value.size == space.size
+            if one.sums_rows and not (full and space[1:] == (one.last_axis, 1)):
+                raise Misfit
             node = self.lower(one.value, Role(self.all_rows, full and space.width > 1))
-            self.outputs.append(Output(one.name, "element" if full else "row", one.dtype, node))
+            self.outputs.append(
+                Output(one.name, "column" if one.sums_rows else "element" if full else "row", one.dtype, node)
+            )
 
     def stage(self) -> Stage:
         program = Program(
@@ -120,6 +131,8 @@ class _Lowering:
     def _lower(self, value: Value, role: Role) -> int:
         if value.op == "broadcast":
             return self.lower(value.args[0], self._through(role, value.detail))
+        if value.op in ("detach", "slope"):  # they change only a gradient
+            return self.lower(value.args[0], role)
         if value.op == "unsupported":
             raise NotARowProgram(value.detail)
         if value.op == "permuted":

@@ -5,7 +5,7 @@ takes milliseconds at any size, and imports none of torch's compiler stack.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
 from typing import Any
@@ -65,6 +65,10 @@ class Traced(torch.Tensor):
 class RowRecording(TorchDispatchMode):
     """Applies the rules. Doing so in the tensor subclass would import torch.distributed, which takes a second."""
 
+    def __init__(self, rules: Mapping[str, Callable[..., Any]] = RULES) -> None:
+        super().__init__()
+        self.rules = rules
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it means importing it
@@ -76,17 +80,17 @@ class RowRecording(TorchDispatchMode):
                 raise NotARowProgram(f"{func} is random")
             return func(*args, **kwargs)
         with self:
-            return _record(func, args, kwargs)
+            return _record(self.rules, func, args, kwargs)
 
 
-def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _record(rules: Mapping[str, Callable[..., Any]], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
-    if name in RULES and "out" not in kwargs:
-        return RULES[name](*args, **kwargs)
-    if name.endswith("_") and name[:-1] in RULES:
+    if name in rules and "out" not in kwargs:
+        return rules[name](*args, **kwargs)
+    if name.endswith("_") and name[:-1] in rules:
         if not isinstance(args[0], Traced) or not args[0].contents.writable:
             raise NotARowProgram(f"{func} writes to an input, or to a tensor that is expanded, permuted or split")
-        written = convert(RULES[name[:-1]](*args, **kwargs), args[0].dtype)
+        written = convert(rules[name[:-1]](*args, **kwargs), args[0].dtype)
         if written.shape != args[0].shape:
             raise NotARowProgram(f"{func} changes a tensor's shape in place")
         args[0].contents.value = written.contents.value

@@ -21,7 +21,7 @@ from kexp.records import Candidate, Case, Shape
 from kexp.user.problem.discontinuities import Discontinuities, leeway
 from kexp.user.problem.reading import PRODUCTS, blamed_on, open_problem, resized_source
 from kexp.user.problem.reference import error_scale, in_float64
-from kexp.user.problem.variations import VARIATIONS, survives_cutting, varied_inputs, varied_weights
+from kexp.user.problem.variations import VARIATIONS, is_continuous, survives_cutting, varied_inputs, varied_weights
 
 FEW_ROWS = 3
 OTHER_SIZES = 3  # for each size that varies
@@ -125,8 +125,16 @@ class Definition:
             scale=self.scale,
             summed=self.summed,
             constants=tuple(self.names[self.count :]),
+            frozen=self._frozen(own),
             leeway=partial(leeway, self.model) if steps.seen else None,
         )
+
+    def _frozen(self, own: Sequence[Any]) -> tuple[str, ...]:
+        """Buffers, labels and masks get no gradient. If `get_inputs` marks some inputs, no other input does."""
+        is_marked = any(x.requires_grad for x in _tensors(own))
+        trains = [torch.is_tensor(x) and x.requires_grad if is_marked else is_continuous(x) for x in own]
+        trains += self.problem.trains
+        return tuple(name for name, is_trained in zip(self.names, trains, strict=True) if not is_trained)
 
     def _check_inputs(self, own: Sequence[Any]) -> None:
         others = [value for value in own if not isinstance(value, torch.Tensor | int | float | str | None)]

@@ -16,6 +16,9 @@ from kexp.user.problem.reference import in_float64
 
 THRESHOLDS = ("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "sgn", "threshold", "hardshrink")
 RANKINGS = ("argmax.default", "argmin.default", "max.dim", "min.dim", "topk.default", "sort.default", "sort.stable")
+# Where only a gradient jumps, with the place of the input that decides. The others' derivatives use the comparisons.
+KINKS = {"relu": 0, "elu_backward": 5}
+KINKS |= {f"{name}_backward": 1 for name in ("hardtanh", "leaky_relu", "hardswish", "hardsigmoid")}
 FLOAT32_ERRORS = 4  # as for an output
 TIE = 1e-14  # separates equal values, and reorders no others
 
@@ -23,8 +26,9 @@ TIE = 1e-14  # separates equal values, and reorders no others
 class Discontinuities(TorchDispatchMode):
     """Records the input of each discontinuous op that a model runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, kinks: bool = False) -> None:
         super().__init__()
+        self.kinks = KINKS if kinks else {}
         self.seen: list[torch.Tensor] = []
 
     @classmethod
@@ -35,24 +39,25 @@ class Discontinuities(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         truncates = name == "_to_copy" and not (kwargs.get("dtype") or torch.float32).is_floating_point
         is_step = truncates or name.removesuffix("_") in THRESHOLDS or func.__name__ in RANKINGS
-        if is_step and args[0].is_floating_point() and args[0].numel():
-            return self.take(func, args[0], args[1:], kwargs)
+        place = 0 if is_step else self.kinks.get(name.removesuffix("_"))
+        if place is not None and args[place].is_floating_point() and args[place].numel():
+            return self.take(func, args[:place], args[place], args[place + 1 :], kwargs)
         return func(*args, **kwargs)
 
-    def take(self, func: Any, x: torch.Tensor, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    def take(self, func: Any, before: Arguments, x: torch.Tensor, args: Arguments, kwargs: dict[str, Any]) -> Any:
         self.seen.append(x.clone())
-        return func(x, *args, **kwargs)
+        return func(*before, x, *args, **kwargs)
 
 
 class _Leaning(Discontinuities):
-    def __init__(self, lean: int, in_float32: Sequence[torch.Tensor], dtype: torch.dtype) -> None:
-        super().__init__()
+    def __init__(self, lean: int, in_float32: Sequence[torch.Tensor], dtype: torch.dtype, kinks: bool) -> None:
+        super().__init__(kinks)
         self.lean, self.in_float32, self.dtype, self.reordered = lean, iter(in_float32), dtype, False
 
-    def take(self, func: Any, x: torch.Tensor, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    def take(self, func: Any, before: Arguments, x: torch.Tensor, args: Arguments, kwargs: dict[str, Any]) -> Any:
         shift = self.lean * self._doubt(x)
         if func.__name__ not in RANKINGS:
-            return func(x.add_(shift) if func._schema.is_mutable else x + shift, *args, **kwargs)
+            return func(*before, x.add_(shift) if func._schema.is_mutable else x + shift, *args, **kwargs)
         named = dict(zip((each.name for each in func._schema.arguments[1:]), args, strict=False)) | kwargs
         sorts, result = func.overloadpacket.__name__ in ("topk", "sort"), func(x, *args, **kwargs)
         if sorts and not named.get("stable"):  # PyTorch promises no order among equals
@@ -82,16 +87,20 @@ def _by_rank(x: torch.Tensor, chosen: torch.Tensor, dim: int | None) -> torch.Te
 
 
 def leeway(
-    model: Callable[..., Any], arguments: Arguments, outputs: Sequence[np.ndarray], dtype: torch.dtype
+    model: Callable[..., Any],
+    arguments: Arguments,
+    outputs: Sequence[np.ndarray],
+    dtype: torch.dtype,
+    kinks: bool = False,
 ) -> list[np.ndarray]:
     """Per element, how far the float64 `outputs` move. Infinite for an index that moves: several could be right."""
     given = (torch.from_numpy(value) if isinstance(value, np.ndarray) else value for value in arguments)
     narrow = [x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in given]
-    with torch.no_grad(), Discontinuities() as steps:
+    with torch.no_grad(), Discontinuities(kinks) as steps:
         model(*narrow)
     found = [np.zeros(output.shape) for output in outputs]
-    for lean in (1, -1):
-        with _Leaning(lean, steps.seen, dtype) as leaning:
+    for lean in (1, -1) if steps.seen else ():
+        with _Leaning(lean, steps.seen, dtype, kinks) as leaning:
             moved = in_float64(model, *arguments)
         for most, new, old in zip(found, moved, outputs, strict=True):
             if new.shape == old.shape:

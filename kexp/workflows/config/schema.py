@@ -47,6 +47,7 @@ class WorkloadConfig(CommonConfig):
     shape: Any
     dtype: str
     level: str
+    backward: bool
 
 
 @dataclass

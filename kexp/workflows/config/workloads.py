@@ -15,7 +15,7 @@ from kexp.devices import host
 from kexp.errors import KexpError, check_choice
 from kexp.kernels.formula import Formula
 from kexp.kernels.spec import RowKernel
-from kexp.ops import saved
+from kexp.ops import gradients, saved
 from kexp.ops.op import Op
 from kexp.records import OpSpec, Shape, Workload, shape_text
 from kexp.user.problem import define
@@ -39,7 +39,25 @@ def workloads(config: WorkloadConfig) -> list[Workload]:
     found = [from_a_file(config)] if from_a_file else _built_in_workloads(config)
     for workload in found:
         _check(workload, ops.load(workload.op))
-    return [dataclasses.replace(workload, level=config.level) for workload in found]
+    if config.backward:
+        _check_differentiable(found[0], ops.load(found[0].op))
+    return [dataclasses.replace(workload, level=config.level, backward=config.backward) for workload in found]
+
+
+def _check_differentiable(workload: Workload, op: Op) -> None:
+    if workload.op.name == "fused":
+        raise KexpError("A model's kernels are for inference, so op=fused does not take backward=true.")
+    case = ops.timed_case(workload)
+    arguments = ops.sample_arguments(workload, case)
+    leaves = [arguments[place].requires_grad_() for place in gradients.trained(op, arguments)]
+    try:
+        with torch.enable_grad():
+            outputs = ops.as_tuple(op.baseline(*arguments))
+        found = gradients.backward(outputs, leaves, gradients.sample_upstreams(case, outputs))
+    except RuntimeError as error:
+        raise KexpError(f"PyTorch cannot differentiate {op.name}: {str(error).splitlines()[0]}") from None
+    if all(gradient is None for gradient in found):
+        raise KexpError(f"No output of {op.name} has a gradient, so backward=true has nothing to check.")
 
 
 def _problem_workload(config: WorkloadConfig) -> Workload:

@@ -25,8 +25,9 @@ SHARED_BYTES = {80: 166_912, 90: 232_448}  # the most that one program may use
 
 def store(root, candidate):
     folder = root / candidate.sha256
-    folder.mkdir(exist_ok=True)
-    (folder / "kernel.py").write_text(candidate.sources["kernel.py"])
+    for name, text in candidate.sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
     return folder
 
 

@@ -6,6 +6,7 @@ from kexp.kernels.cpp.rows import render, search_space
 from kexp.kernels.spec import RowKernel, RowOp
 from kexp.records import Candidate, DeviceSpec, Shape
 
+COLUMN_OUTPUTS = True
 AT_RUN_TIME = ("threads", "rows_per_task", "stream")  # their best values depend on the number of rows
 
 

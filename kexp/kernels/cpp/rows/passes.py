@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kexp.kernels.rowir.nodes import CONDITIONS, REDUCTIONS, Node, Operand, Program
+from kexp.kernels.rowir.nodes import CONDITIONS, REDUCTIONS, Node, Operand, Output, Program
 from kexp.kernels.rowir.rendering import BINARY, needed
 
 C_TYPES = {
@@ -93,6 +93,7 @@ class Addressing:
     index: str
     write: str
     write_row: str
+    write_column: str
     take: str  # adds a value to an accumulator
     shared: str  # how later scopes name a per-row value
     kept: str  # the address of the nth kept value
@@ -115,7 +116,7 @@ def kept_values(program: Program) -> list[int]:
     """Return the per-element values worth storing: a later pass needs them, and they cost more than a load."""
     depth, kept = _depths(program), list[int]()
     loop_of = {place: depth[place] - (node.op in REDUCTIONS) for place, node in enumerate(program.nodes)}
-    first_loop = dict.fromkeys(loop_of, math.inf) | {output.node: depth[output.node] for output in program.outputs}
+    first_loop = dict.fromkeys(loop_of, math.inf) | {output.node: _level(output, depth) for output in program.outputs}
     last_loop = dict.fromkeys(loop_of, -math.inf)
     for place, node in reversed(list(enumerate(program.nodes))):
         loop = loop_of[place] if node.op in REDUCTIONS else first_loop[place]
@@ -138,6 +139,11 @@ def _depths(program: Program) -> list[int]:
     return depths
 
 
+def _level(output: Output, depths: list[int]) -> int:
+    """Overlapped passes repeat their last row, all but the last pass, so only that one may add to a sum over rows."""
+    return max(depths) if output.kind == "column" else depths[output.node]
+
+
 def passes(program: Program, kept: list[int], layout: Addressing) -> list[Pass]:
     """Split a program into passes. Each output is stored by the earliest pass that can compute it."""
     nodes, depth, found = program.nodes, _depths(program), []
@@ -145,12 +151,12 @@ def passes(program: Program, kept: list[int], layout: Addressing) -> list[Pass]:
     in_loops = {
         arg for place, node in enumerate(nodes) if place not in per_row or node.op in REDUCTIONS for arg in node.args
     }
-    in_loops |= {output.node for output in program.outputs if output.kind == "element"}
+    in_loops |= {output.node for output in program.outputs if output.kind != "row"}
     later = {arg for place, node in enumerate(nodes) for arg in node.args if depth[place] > depth[arg]}
     lasting = sorted(place for place in per_row & (in_loops | later) if nodes[place].op != "constant")
     known: dict[int, str] = {}
     for level in range(max(depth) + 1):
-        outputs = [output for output in program.outputs if depth[output.node] == level]
+        outputs = [output for output in program.outputs if _level(output, depth) == level]
         row = layout.block(program, known)
         fresh = [place for place in lasting if depth[place] == level]
         names = row.compute(fresh)
@@ -162,13 +168,14 @@ def passes(program: Program, kept: list[int], layout: Addressing) -> list[Pass]:
         known |= {place: layout.shared.format(row.known[place]) for place in fresh if place not in known}
 
         reduced = [place for place, node in enumerate(nodes) if node.op in REDUCTIONS and depth[place] == level + 1]
-        stored = [output for output in outputs if output.kind == "element"]
+        stored = [output for output in outputs if output.kind != "row"]
         roots = [*(nodes[place].args[0] for place in reduced), *(output.node for output in stored)]
         keeping = [place for place in needed(program, roots, known) if place in kept]
         loop = layout.block(program, known)
         values = dict(zip([*roots, *keeping], loop.compute([*roots, *keeping]), strict=True))
         loop.lines += [f"store({layout.kept.format(kept.index(place))}, {values[place]});" for place in keeping]
-        loop.lines += [layout.write.format(output.name, values[output.node]) for output in stored]
+        writes = {"element": layout.write, "column": layout.write_column}
+        loop.lines += [writes[output.kind].format(output.name, values[output.node]) for output in stored]
         reductions = [(nodes[place].op.title(), f"{nodes[place].op}_{place}") for place in reduced]
         for place, (_, name) in zip(reduced, reductions, strict=True):
             loop.lines.append(layout.take.format(name, values[nodes[place].args[0]]))

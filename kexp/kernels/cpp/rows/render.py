@@ -20,6 +20,7 @@ ALONG_ROWS = Addressing(
     index="column_index(column)",
     write="put<STREAMS>({}_row + column, {}, count);",
     write_row="if (share.thread == 0) store({}_row, {}, 1);",
+    write_column="add_to({}_sums + column, {}, opens_block);",
     take="{}_so_far.take({}, count, step);",
     shared="{}",
     kept="kept{} + column",
@@ -42,6 +43,7 @@ ACROSS_ROWS = Addressing(
     index="splat(column)",
     write="put({}_row + at, {}, count, streams);",
     write_row="store({}_row + slot * LANES, {}, count);",
+    write_column="",
     take="{}_so_far.take({}, LANES, 0);",
     shared="{}s[slot]",
     kept="",
@@ -109,6 +111,7 @@ def _stage(name: str, program: Program, tuning: Tuning) -> dict[str, Any]:
     kept = kept_values(program) if tuning.keep and not program.strided else []
     found = passes(program, kept, ACROSS_ROWS if program.strided else OVERLAPPED if overlap else ALONG_ROWS)
     tensors: list[Operand | Output] = [*program.operands, *program.outputs]
+    summed = [output for output in program.outputs if output.kind == "column"]
     numbers = [f"{number}_value" for number in program.numbers]
     # Prefetch what is read only once. A whole-tensor reduction has one row, so its data are columns.
     large = "column" if all(x.kind in ("column", "scalar") for x in program.operands) else "element"
@@ -124,7 +127,8 @@ def _stage(name: str, program: Program, tuning: Tuning) -> dict[str, Any]:
         "arguments": [*(f"{tensor.name}_data" for tensor in tensors), *program.sizes, *numbers],
         "flat": is_flat(program),
         "overlap": overlap,
-        "row_offsets": [(tensor.name, _offset(tensor, program.strided)) for tensor in tensors],
+        "row_offsets": [(tensor.name, _offset(tensor, program.strided)) for tensor in tensors if tensor not in summed],
+        "summed": [output.name for output in summed],
         "written": [output.name for output in program.outputs if output.kind == "element"],
         "kept": len(kept),
         "passes": found,

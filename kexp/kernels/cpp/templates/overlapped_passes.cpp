@@ -23,6 +23,11 @@
             {{ name }}_row[lag] = {{ name }}_data{{ offset }};
 {% endfor %}
         }
+{% if stage.summed %}
+        const int64_t oldest = turn - (PASSES - 1) < first ? first : turn - (PASSES - 1);
+{% set last_row = "oldest" %}
+{% include "block_sums.cpp" %}
+{% endif %}
 {% for pass in stage.passes %}
 {% if pass.before %}
         {

@@ -1,7 +1,7 @@
 template <bool STREAMS>
 static void {{ stage.name }}_part(
     {{ stage.parameters | join(",\n    ") }},
-    int64_t first, int64_t last, const Share share, float* __restrict kept
+    int64_t first, int64_t last, const Share share, float* __restrict kept{{ ", const ColumnSums sums" if stage.summed }}
 ) {
 {% if stage.overlap %}
 {% include "overlapped_passes.cpp" %}
@@ -13,6 +13,10 @@ static void {{ stage.name }}_part(
 {% for name, offset in stage.row_offsets %}
         auto* {{ name }}_row = {{ name }}_data{{ offset }};
 {% endfor %}
+{% if stage.summed %}
+{% set last_row = "row" %}
+{% include "block_sums.cpp" %}
+{% endif %}
 {% for pass in stage.passes %}
 
 {% for line in pass.before %}
@@ -48,8 +52,20 @@ static bool {{ stage.name }}(
 {% else %}
     auto part = {{ stage.name }}_part<false>;
 {% endif %}
+{% if stage.summed %}
+    const ColumnSums sums({{ stage.summed | length }}, rows, width, threads);
+    if (!sums.memory) return false;
+    rows_per_task = round_up(rows_per_task ? rows_per_task : pieces(rows, threads), sums.block_rows);
+{% endif %}
     auto run = [&](int64_t first, int64_t last, Share share, float* kept) {
-        part({{ stage.arguments | join(", ") }}, first, last, share, kept);
+        part({{ stage.arguments | join(", ") }}, first, last, share, kept{{ ", sums" if stage.summed }});
     };
-    return for_rows<{{ stage.kept * (stage.passes | length if stage.overlap else 1) }}>(rows, width, threads, rows_per_task, {{ program.reduces | lower }}, run);
+    {{ "const bool done =" if stage.summed else "return" }} for_rows<{{ stage.kept * (stage.passes | length if stage.overlap else 1) }}>(rows, width, threads, rows_per_task, {{ program.reduces | lower }}, run);
+{% if stage.summed %}
+{% for name in stage.summed %}
+    if (done) sums.write({{ loop.index0 }}, {{ name }}_data);
+{% endfor %}
+    free(sums.memory);
+    return done;
+{% endif %}
 }

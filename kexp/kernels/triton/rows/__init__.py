@@ -17,6 +17,7 @@ from kexp.kernels.triton.rows.tiles import Tile, tiles
 from kexp.kernels.triton.sources import fill
 from kexp.records import Candidate, DeviceSpec, Shape, shape_text
 
+COLUMN_OUTPUTS = False  # a program has too few rows for its own partial sums to pay, so they take a second stage
 EARLY_LOADS = 16  # elements per thread, up to which registers allow loading everything before the first reduction
 
 
