@@ -5,7 +5,7 @@ defaults:
   - common
   - _self_
 
-baselines: [eager, compile]
+baselines: [eager, compile]  # also files, such as liger.py or liger.py:name, which are validated first
 resume: true  # go on from a killed run of the same configuration
 candidate: null  # your own kernel in place of kexp's: k.py, k.py:name, or a folder of such files
 study: null  # a name under which the best kernel and the gate's alpha budget carry over between runs

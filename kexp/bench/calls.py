@@ -80,6 +80,7 @@ def read_outputs(result: Any, expected: Sequence[Answer], device: torch.device) 
 
 def check_values(outputs: Sequence[torch.Tensor], expected: Sequence[Answer]) -> float:
     labels = [f"output {index} at " for index in range(len(outputs))] if len(outputs) > 1 else ["output"]
+    labels = [f"after the call, {x.updated}" if x.updated else label for x, label in zip(expected, labels, strict=True)]
     return max(map(Answer.check, expected, outputs, labels))
 
 

@@ -79,7 +79,10 @@ class WorkerContext:
         if key in self._kept:
             return self._kept[key]
         arguments = tuple(
-            value.to(self.device.torch_device).detach() if torch.is_tensor(value) else value for value in timer.values
+            value.to(self.device.torch_device, copy=bool(timer.op.updates)).detach()
+            if torch.is_tensor(value)
+            else value
+            for value in timer.values
         )
         start = time.monotonic()
         kernel = self.load(timer.workload, candidate)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kexp import ops
+from kexp.bench.in_place import as_update
 from kexp.bench.validate import Validator
 from kexp.runtime.kernel import Kernel
 
@@ -54,6 +55,6 @@ def mutants(eager: Kernel) -> dict[str, Kernel]:
 
 def blind_spots(validator: Validator) -> Iterator[str]:
     for fault, kernel in mutants(ops.load(validator.workload.op).baseline).items():
-        trial = validator.validate(kernel)
+        trial = validator.validate(as_update(validator.op, kernel))
         if trial.status == "valid" or (trial.failure and trial.failure.case and trial.failure.case.upstream):
             yield f"The validator is blind here: a kernel that {fault} passes every case, so check for that yourself."

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kexp import ops
-from kexp.bench import settings
+from kexp.bench import in_place, settings
 from kexp.bench.calls import check_values, read_outputs, scrub, tensors
 from kexp.bench.gradient_tolerance import gradient_answers
 from kexp.bench.placement import Inputs
@@ -155,7 +155,8 @@ class Timer:
         for arm, kernel in kernels.items():
             self._mark(arm)
             scrub([torch.empty_like(output) for output in eager * 3])  # freed blocks hold the last arm's answer
-            result = self.device.time_block(kernel, itertools.repeat(inputs.last), calls[arm]).output
+            checked = in_place.as_function(self.op, kernel)
+            result = self.device.time_block(checked, itertools.repeat(inputs.last), calls[arm]).output
             outputs = [output.clone() if torch.is_tensor(output) else None for output in ops.as_tuple(result)]
             if len(outputs) != len(eager) or not all(map(_near, outputs, eager)):
                 expected = self._answers(inputs.last)

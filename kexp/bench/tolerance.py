@@ -9,7 +9,7 @@ docs/validation.md has the measurements behind the last term.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -51,6 +51,7 @@ class Answer:
     is_view: bool = False  # eager's output aliases one of its arguments, so a kernel's may
     is_bare: bool = True  # eager returns it alone, not in a tuple
     ignored: torch.Tensor | None = None  # the rows in which any value passes
+    updated: str = ""  # the argument whose new value it is, for an op that works in place
 
     @property
     def nbytes(self) -> int:
@@ -162,4 +163,6 @@ def answers(op: Op, case: Case, arguments: Arguments, dtype: torch.dtype) -> lis
         allowed = allowed_error(wanted, scale, eager, loop_ulps(case, op.summed(case.shape)), layered)
         allowed = allowed + torch.from_numpy(leeway) if at_a_step else allowed
         found.append(Answer(wanted, allowed, eager, output.untyped_storage().data_ptr() in given, output is result))
+    for place, name in enumerate(op.updates, -len(op.updates)):
+        found[place] = replace(found[place], updated=name)
     return found

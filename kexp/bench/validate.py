@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kexp import ops
-from kexp.bench import oversize, settings
+from kexp.bench import in_place, oversize, settings
 from kexp.bench.bias import check_rounding, check_unbiased
 from kexp.bench.calls import Expected, check_values, plain_outputs, poison, read_outputs, run, scrub, tensors, unchanged
 from kexp.bench.errors import own_fault
@@ -66,7 +66,7 @@ class Validator:
 
         `resized` includes a problem's other sizes, which are other models than the one that kexp generates code for.
         """
-        shape, before = self.workload.shape, settings.snapshot()
+        kernel, shape, before = in_place.as_function(self.op, kernel), self.workload.shape, settings.snapshot()
         covered: list[Case] = []
         declined, worst, calls = [], 0.0, 0
         cases = [case for case in (self._replayed(only) if only else self.cases) if resized or not case.sizes]

@@ -15,5 +15,7 @@ def run_export(config: ExportConfig) -> dict[str, Any]:
     say(f"Exported the {result['kind']} of run {result['exports']}. It depends on {', '.join(result['requires'])}.")
     say(f"\n    pip install {shlex.quote(result['wheel'])}\n")
     say(f"    import {result['module']}\n    {USES[result['kind']].format(result['module'])}")
+    if result["operator"]:
+        say(f"\nThe import also registers {result['operator']}.")
     show_links(outcome.run, "\n")
     return result

@@ -186,6 +186,8 @@ def spec_of(workload: Workload) -> tuple[Spec, Shape]:
         keys = [workload.op.options["keys"] or workload.shape[2]] if workload.op.name == "attention" else []
         return templated(workload), (*workload.shape, *keys)
     op, arguments = ops.load(workload.op), ops.sample_arguments(workload, ops.timed_case(workload))
+    if op.updates:
+        raise Unfit(f"{op.name} updates {op.updates[0]} in place, which no generated kernel does")
     try:
         return _row_op(workload, op.name, op.formula, op.baseline, arguments)
     except NotARowProgram as first:

@@ -64,6 +64,9 @@ def _by_autograd(args, upstreams):
 
 def kernel(*args):
     return Kernels.apply(*args) if torch.is_grad_enabled() else _forward(*args)
+
+
+kernel.gradients = _backward  # for an exported operator, which runs backward apart from forward
 '''
 
 

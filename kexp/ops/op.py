@@ -67,6 +67,8 @@ class Op:
     axes: str | None = None  # such as "MxNxK", where the shape is not simply the first argument's
     shape_of: Callable[..., Shape] = lambda first, *rest: tuple(first.shape)
     source: str | None = None  # of a module that defines `baseline`, where that function was made at run time
+    # The arguments that a kernel must update in place. `baseline` and `reference` return their new values last.
+    updates: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()  # floating-point arguments that get no gradient
     is_linear: bool = False  # in the arguments that get one, so backward need not read them
     # Where eager's own backward is inaccurate in half precision: the same in PyTorch, with float32 inside. Its error

@@ -28,16 +28,22 @@ def load(bundle: str | os.PathLike[str]) -> Kernel:
     folder = Path(bundle).expanduser().resolve()
     manifest = read_manifest(folder, "op")
     eager = import_entry(folder, manifest["eager"])
+    return with_own_weights(with_fallback(load_kernels(folder, manifest), eager), eager, manifest)
+
+
+def load_kernels(folder: Path, manifest: dict[str, Any], part: str | None = None) -> Kernel:
+    """The guarded kernels as one function, with no fallback. `part` names an attribute of theirs to call instead."""
     kernels = {
-        tuple(map(tuple, tuned["tensor_shapes"])): _load_kernel(folder, tuned["kernel"], manifest)
+        tuple(map(tuple, tuned["tensor_shapes"])): _load_kernel(folder, tuned["kernel"], manifest, part)
         for tuned in manifest["shapes"]
     }
-    kernel = with_fallback(by_shape(kernels) if len(kernels) > 1 else next(iter(kernels.values())), eager)
-    return _with_own_weights(kernel, eager, manifest) if getattr(eager, "own_weights", None) else kernel
+    return by_shape(kernels) if len(kernels) > 1 else next(iter(kernels.values()))
 
 
-def _with_own_weights(kernel: Kernel, eager: Any, manifest: dict[str, Any]) -> Kernel:
+def with_own_weights(kernel: Kernel, eager: Any, manifest: dict[str, Any]) -> Kernel:
     """For a problem's bundle: fill in the weights that a call omits with the problem's own."""
+    if not getattr(eager, "own_weights", None):
+        return kernel
     dtype, names = getattr(torch, manifest["dtype"]), list(inspect.signature(eager).parameters)
     own = [each.to(manifest["device"], dtype if each.is_floating_point() else None) for each in eager.own_weights]
     inputs = len(names) - len(own)
@@ -56,13 +62,13 @@ def _decline(*args: Any) -> Any:
     return NotImplemented
 
 
-def _load_kernel(folder: Path, entry: str | None, manifest: dict[str, Any]) -> Kernel:
+def _load_kernel(folder: Path, entry: str | None, manifest: dict[str, Any], part: str | None) -> Kernel:
     if entry is None:
         return _decline
     try:
-        return guard(
-            import_entry(folder, entry), getattr(torch, manifest["dtype"]), manifest["device"], manifest.get("frozen")
-        )
+        kernel = import_entry(folder, entry)
+        kernel = getattr(kernel, part, _decline) if part else kernel
+        return guard(kernel, getattr(torch, manifest["dtype"]), manifest["device"], manifest.get("frozen"))
     except Exception as error:  # no compiler on another CPU, no Triton, or whatever a user's kernel imports
         warnings.warn(f"A kernel of {folder} cannot run here, so eager takes its place: {error}", stacklevel=2)
         return _decline

@@ -8,13 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kexp import ops
 from kexp.bench.calls import tensors
 from kexp.devices import host
 from kexp.kernels import aten
-from kexp.ops.gradients import frozen_places
+from kexp.ops.gradients import frozen_places, trained
 from kexp.records import Candidate, DeviceSpec, Workload
 from kexp.runtime import bundle, isa, native
+from kexp.user.problem import define
+
+SCHEMA_TYPES = (torch.Tensor, bool, int, float, str)
 
 
 def write_kernel(root: Path, candidate: Candidate) -> str:
@@ -51,6 +56,31 @@ def write_manifest(root: Path, fields: Mapping[str, Any], evidence: Mapping[str,
     (root / bundle.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
+def _schema_type(value: Any, hint: Any) -> str:
+    """By an argument's annotation if it is optional, and otherwise by its value."""
+    optional = (f"{kind.__name__}?" for kind in SCHEMA_TYPES if hint == kind | None)
+    plain = (kind.__name__ for kind in SCHEMA_TYPES if hint is kind or (hint is None and isinstance(value, kind)))
+    return next(optional, None) or next(plain, "Tensor?")
+
+
+def _operator(workload: Workload) -> dict[str, Any]:
+    """What `kexp.runtime.library` needs to give the op a schema."""
+    op, arguments = ops.load(workload.op), ops.sample_arguments(workload, ops.timed_case(workload))
+    hints, updated = op.baseline.__annotations__, [op.parameters.index(name) for name in op.updates]
+    types = [_schema_type(x, hints.get(name)) for name, x in zip(op.parameters, arguments, strict=True)]
+    with torch.no_grad():
+        result = (define(workload.op.problem).updating if workload.op.problem and updated else op.baseline)(*arguments)
+    aliases = [next((at for at in updated if arguments[at] is output), None) for output in ops.as_tuple(result)]
+    places = [] if updated else trained(op, arguments)  # torch.library gives no gradient to an op that writes
+    return {
+        "types": types,
+        "updated": updated,
+        "aliases": aliases,
+        "trained": places,
+        "is_bare": torch.is_tensor(result),
+    }
+
+
 def write_bundle(
     root: Path, device: DeviceSpec, winners: Sequence[tuple[Workload, Candidate | None]], evidence: Mapping[str, Any]
 ) -> None:
@@ -73,5 +103,6 @@ def write_bundle(
         "device": device.kind,
         "shapes": shapes,
     }
+    fields["operator"] = _operator(first)
     fields |= {"frozen": frozen_places(ops.load(first.op))} if first.backward else {}
     write_manifest(root, fields | {"eager": write_kernel(root, aten.baseline(first))}, evidence)

@@ -45,6 +45,7 @@ class SearchPlan:
     own: Mapping[Shape, Sequence[Candidate]] = field(default_factory=dict)  # the `file` family, read before the run
     max_memory_rise: float | None = None  # over eager's peak
     defaults: Mapping[Shape, Candidate] = field(default_factory=dict)  # replace eager as a study's first incumbent
+    rivals: Mapping[Shape, Sequence[Candidate]] = field(default_factory=dict)  # baselines from the user's files
 
 
 class ShapeSearch:
@@ -95,12 +96,19 @@ class ShapeSearch:
 
     def propose_baselines(self) -> Steps[dict[str, Candidate]]:
         baselines = {}
-        for name in dict.fromkeys(("eager", *self.plan.baselines)):
+        for name in dict.fromkeys(("eager", *filter(BASELINES.__contains__, self.plan.baselines))):
             try:
                 baselines[name] = BASELINES[name](Request(self.workload, self.plan.device, 1))
                 yield Proposed(self.shape, baselines[name], "baseline")
             except Unfit as unfit:
                 yield Note(f"The baseline {name} is left out: {unfit}")
+        for rival in self.plan.rivals.get(self.shape, ()):
+            yield Proposed(self.shape, rival, "baseline")
+            trial = self.bench.validate(self.workload, rival, self.plan.seed)
+            if trial.status == "valid":
+                baselines[rival.name] = rival
+            else:
+                yield Note(f"The baseline {rival.name} is left out, with the status {trial.status}: {trial.reason}")
         yield Proposed(self.shape, ops.reference_source(self.workload.op), "reference")
         if incumbent := self.study.incumbents.get(self.shape, self.default):
             yield Proposed(self.shape, incumbent, "incumbent")

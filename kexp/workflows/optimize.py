@@ -37,7 +37,9 @@ def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study, report: Re
     params |= {"family": " ".join(plan.families), "candidate": config.candidate} if config.candidate else {}
     params |= {"study": config.study} if config.study else {}
     name = f"{params['op']} {params['shape']}"
-    triton = bool({"triton", "compile"} & {*plan.families, *plan.baselines}) or uses_triton(plan.own.values())
+    triton = bool({"triton", "compile"} & {*plan.families, *plan.baselines}) or uses_triton(
+        [*plan.own.values(), *plan.rivals.values()]
+    )
     with session("optimize", name, config, plan.device, params, report, within, triton=triton) as (run, bench):
         study.insist({key: run.params.get(key) for key in MACHINE_KEYS})
         study.save()

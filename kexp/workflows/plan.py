@@ -1,7 +1,10 @@
 """From the configuration of `optimize` to the plan of a search."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from kexp.errors import KexpError, check_choice
 from kexp.kernels import BASELINES, FAMILIES
@@ -24,8 +27,11 @@ MAX_BUDGET = 1000
 
 def plan_of(config: OptimizeConfig) -> SearchPlan:
     device = device_spec(config)
-    if unknown := [name for name in config.baselines if name not in BASELINES]:
-        raise KexpError(f"baselines names {unknown[0]!r}; for an op, choose from {', '.join(BASELINES)}.")
+    files = [name for name in dict.fromkeys(config.baselines) if name not in BASELINES]
+    if unknown := [name for name in files if ".py" not in name.lower()]:
+        raise KexpError(
+            f"baselines names {unknown[0]!r}; for an op, choose from {', '.join(BASELINES)}, or name a .py file."
+        )
     if config.max_memory_rise is not None and not config.max_memory_rise >= 0:
         raise KexpError(f"max_memory_rise is {config.max_memory_rise}; give a share of 0 or more, such as 0.1 for 10%.")
     check_choice("incumbent", config.incumbent, ("eager", "default"))
@@ -43,7 +49,23 @@ def plan_of(config: OptimizeConfig) -> SearchPlan:
         own={workload.shape: kernels.propose(config.candidate, workload) for workload in found if config.candidate},
         max_memory_rise=config.max_memory_rise,
         defaults={each.shape: _default_kernel(each, device) for each in found if config.incumbent == "default"},
+        rivals={workload.shape: _rivals(files, workload) for workload in found},
     )
+
+
+def _rivals(files: Sequence[str], workload: Workload) -> list[Candidate]:
+    """Each is known by its file's name, with the function's if that is given."""
+    rivals: dict[str, Candidate] = {}
+    for given in files:
+        first, *others = kernels.propose(given, workload)
+        if others:
+            raise KexpError(
+                f"The baseline {given} has {len(others) + 1} candidates; a baseline is one kernel, with no grid."
+            )
+        if (name := Path(given).name) in rivals:
+            raise KexpError(f"Two baselines are named {name}; rename one of the files.")
+        rivals[name] = dataclasses.replace(first, name=name)
+    return list(rivals.values())
 
 
 def _default_kernel(workload: Workload, device: DeviceSpec) -> Candidate:

@@ -59,6 +59,14 @@ def replay(config: ReplayConfig, report: Report = silent) -> Outcome:
         if gate:
             baselines, max_rise = stored.config["baselines"], stored.config["max_memory_rise"]
             plan = SearchPlan(workloads, device, gate, {}, baselines, config.seed, max_memory_rise=max_rise)
+            own = [
+                each
+                for each in earlier
+                if isinstance(each, Proposed) and (each.role, each.candidate.family) == ("baseline", "file")
+            ]
+            plan = dataclasses.replace(
+                plan, rivals={shape: [each.candidate for each in own if each.shape == shape] for shape in reached}
+            )
             steps = search(plan, bench, Study(), partial(Replayed, earlier))
         else:
             steps = (record for each in workloads for record in checked_again(earlier, bench, each, config.seed))

@@ -107,3 +107,12 @@ def test_a_default_shape_grows_until_a_gpu_takes_longer_than_a_launch(op, dtype,
 def test_attention_whose_scores_would_not_fit_in_memory_is_refused(keys):
     with pytest.raises(KexpError, match="Choose a smaller shape"):
         plan("op=attention", *keys)
+
+
+def test_a_baseline_may_be_a_file_with_one_kernel(tmp_path):
+    (tmp_path / "rival.py").write_text("def kernel(x, block=1): ...\ndef other(x): ...")
+    [rivals] = plan("op=gelu", f"baselines=[eager,{tmp_path}/rival.py,{tmp_path}/rival.py:other]").rivals.values()
+    assert [rival.name for rival in rivals] == ["rival.py", "rival.py:other"]
+    (tmp_path / "rival.py").write_text("KEXP = {'grid': {'block': [1, 2]}}\ndef kernel(x, block): ...")
+    with pytest.raises(KexpError, match="has 2 candidates"):
+        plan("op=gelu", f"baselines=[{tmp_path}/rival.py]")

@@ -34,7 +34,8 @@ class Signature:
         self.tensors = [name for name in self.names if name in self.shapes or name in self.optional]
         self.weights = op.constants if problem else ()  # those of a problem's model
         self.inputs = [name for name in self.names if name not in self.weights]
-        self.in_place = define(problem).in_place if problem else []  # those that a problem's own model updates
+        self.in_place = define(problem).in_place if problem else []  # those that its model changes incidentally
+        self.updates = op.updates
 
 
 def entry_source(
@@ -59,8 +60,12 @@ def entry_source(
         header, call = HEADER, f"_theirs({', '.join([*signature.names, *keywords])})"
 
     body = [line for test in _declines(signature, declared) for line in (f"if {test}:", "    return NotImplemented")]
-    # Callers are promised that their arguments stay as they are, so the copy is part of the kernel and of its time.
-    body += [f"{each} = {each}.clone()" for each in dict.fromkeys([*declared.in_place, *signature.in_place])]
+    # Callers are promised that all other arguments stay as they are, so the copy is part of the kernel and its time.
+    body += [
+        f"{each} = {each}.clone()"
+        for each in dict.fromkeys([*declared.in_place, *signature.in_place])
+        if each not in signature.updates
+    ]
     if declared.in_place:
         body += [f"_result = {call}", f"return ({', '.join(declared.in_place)}) if _result is None else _result"]
     else:

@@ -1,5 +1,6 @@
 """Builds an `Op` from a problem, and rejects a problem on which a verdict would be meaningless."""
 
+import functools
 import inspect
 import keyword
 import math
@@ -26,6 +27,7 @@ from kexp.user.problem.variations import VARIATIONS, is_continuous, survives_cut
 FEW_ROWS = 3
 OTHER_SIZES = 3  # for each size that varies
 RESERVED = ("torch", "model", "kernel", "shape", "size")  # names that generated code uses
+INDEXED_WRITES = re.compile(r"__setitem__|copy_|put_|(index|scatter|masked_scatter)\w*_")
 
 BASELINE = """
 
@@ -44,13 +46,19 @@ class ProblemOp(Op):
 
 
 class _Work(TorchFunctionMode):
-    """Counts the elements that eager's ops move, and their FLOPs: one per element, except GEMMs and convolutions."""
+    """Counts the elements that eager's ops move, and their FLOPs: one per element, except GEMMs and convolutions.
+
+    It also notes the storages that are written by index or by slice.
+    """
 
     flops = moved = 0
+    indexed: frozenset[int] = frozenset()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
         read = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if INDEXED_WRITES.fullmatch(name):
+            self.indexed |= {read[0].untyped_storage().data_ptr()}
         if isinstance(result, torch.Tensor) and read and not result._is_view():
             self.moved += result.numel() + sum(tensor.numel() for tensor in read)
             if name in PRODUCTS:
@@ -105,7 +113,10 @@ class Definition:
             raise KexpError(f"The model of {source.name} must return a tensor, or a flat tuple of tensors.")
         if any(tensor.is_complex() for tensor in _tensors([*own, *self.outputs])):
             raise KexpError(f"The model of {source.name} takes or gives complex numbers; use torch.view_as_real.")
-        self.in_place = [name for name, x in zip(self.names, given, strict=False) if torch.is_tensor(x) and x._version]
+        changed = {name: x for name, x in zip(self.names, given, strict=False) if torch.is_tensor(x) and x._version}
+        self.updates = self._updates(changed)
+        self.in_place = [name for name in changed if name not in self.updates]  # incidentally, so on a copy
+        self.outputs += tuple(changed[name] for name in self.updates)
 
         inputs = "".join(f"{name}{'.clone()' * (name in self.in_place)}, " for name in self.names[: self.count])
         weights = "".join(f"{name}, " for name in self.names[self.count :])
@@ -114,7 +125,8 @@ class Definition:
         self.eager = Candidate("baseline", "eager", sources, "kernel.py:model")
         namespace: dict[str, Any] = {"_problem": self.problem}
         exec(text, namespace)
-        self.model = namespace["model"]
+        self.updating = namespace["model"]
+        self.model = self._returning_updates() if self.updates else self.updating
         self.op = ProblemOp(
             formula="the forward pass of the problem's Model",
             baseline=self.model,
@@ -125,9 +137,32 @@ class Definition:
             scale=self.scale,
             summed=self.summed,
             constants=tuple(self.names[self.count :]),
+            updates=self.updates,
             frozen=self._frozen(own),
             leeway=partial(leeway, self.model) if steps.seen else None,
         )
+
+    def _updates(self, changed: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+        """The inputs that it is the model's purpose to change: those that it declares, or else writes by index."""
+        indexed = [name for name, x in changed.items() if x.untyped_storage().data_ptr() in self.work.indexed]
+        declarations = getattr(self.problem.module, "KEXP", {})
+        names = declarations.get("in_place", indexed) if isinstance(declarations, dict) else indexed
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name in changed for name in names):
+            raise KexpError(
+                f"in_place is {names!r} in the KEXP of {self.source.name}; list inputs that its model changes. "
+                f"Those are: {', '.join(changed) or 'none'}."
+            )
+        return tuple(name for name in changed if name in names)
+
+    def _returning_updates(self) -> Callable[..., Arguments]:
+        places = [self.names.index(name) for name in self.updates]
+
+        @functools.wraps(self.updating)
+        def model(*arguments: Any) -> Arguments:
+            copies = [x.clone() if place in places else x for place, x in enumerate(arguments)]
+            return *as_tuple(self.updating(*copies)), *(copies[place] for place in places)
+
+        return model
 
     def _frozen(self, own: Sequence[Any]) -> tuple[str, ...]:
         """Buffers, labels and masks get no gradient. If `get_inputs` marks some inputs, no other input does."""
@@ -233,6 +268,10 @@ class Definition:
         return self.shape[:1] > (FEW_ROWS,)
 
     def counts(self, shape: Shape, **options: Any) -> Counts:
+        if self.updates:  # it may touch as little of them as its other arguments hold
+            others = [x for name, x in zip(self.names, self.example, strict=True) if name not in self.updates]
+            read = max(sum(tensor.numel() for tensor in _tensors(others)), 1)
+            return Counts(read, 2 * read, read)
         moved = sum(tensor.numel() for tensor in _tensors([*self.example, *self.outputs]))
         written = sum(output.numel() for output in self.outputs)
         return Counts(self.work.flops, moved, written, self.work.moved if self.work.moved > moved else None)

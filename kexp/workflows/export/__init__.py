@@ -41,7 +41,8 @@ def export(config: ExportConfig) -> Outcome:
     with start_run(store, "export", f"export {distribution.name}", config.as_stored(), params) as run:
         files, requires = package_contents(stored.folder / "bundle", manifest, distribution.module)
         wheel = write_wheel(Path(config.out).expanduser().absolute(), distribution, files, requires)
-        fields = {"kind": kind, "module": distribution.module, "requires": requires}
+        fields: dict[str, Any] = {"kind": kind, "module": distribution.module, "requires": requires}
+        fields["operator"] = f"torch.ops.{distribution.module}.{manifest['op']}" if "operator" in manifest else None
         return Outcome(run, run.finish(params | fields | {"wheel": wheel, "sha256": file_hash(wheel)}), [])
 
 

@@ -42,6 +42,22 @@ def load(**options):
     """Return an op's kernel, as a function with the op's signature."""
     return runtime.load(BUNDLE, **options)
 '''
+OP_ENTRY = '''"""A kernel that kexp tuned. Importing this package registers it with `torch.library`."""
+
+from pathlib import Path
+
+from kexp.runtime import BundleError
+from kexp.runtime.library import register
+
+BUNDLE = Path(__file__).resolve().with_name("bundle")
+
+_kernel = register(BUNDLE, __name__)
+
+
+def load():
+    """Return the kernel, as a function with the op's signature that `torch.compile` can trace."""
+    return _kernel
+'''
 
 
 def package_contents(bundle: Path, manifest: Mapping[str, Any], package: str) -> tuple[dict[str, bytes], list[str]]:
@@ -54,7 +70,7 @@ def package_contents(bundle: Path, manifest: Mapping[str, Any], package: str) ->
 
     own = {f"{VENDORED}/runtime/{name}": content for name, content in _read(Path(runtime.__file__).parent).items()}
     own[f"{VENDORED}/__init__.py"] = f'"""The runtime of kexp {__version__}, under the MIT licence."""\n'.encode()
-    own["__init__.py"] = ENTRY.encode()
+    own["__init__.py"] = (OP_ENTRY if "operator" in manifest else ENTRY).encode()
     files = _redirected(own, package) | {f"bundle/{name}": content for name, content in shipped.items()}
     return files, _requirements(stored)
 
