@@ -29,6 +29,7 @@ StepKind = Literal[
     "pointwise", "reduction", "lookup", "cat", "linear", "matmul", "attention", "shaped",
     # What the passes add
     "rope",
+    "append",  # a `cat` onto a KV cache. Its `args` are the old tensor's holder and key, that tensor, and new tokens
     "kernel",  # `detail` is its spec. A GEMM's `args` are x, its weights, its biases and its epilogue's operands
     "output",  # one of a row kernel's results
     "entry",  # a kernel that is called with tensors

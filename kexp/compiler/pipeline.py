@@ -21,17 +21,19 @@ from kexp.errors import KexpError
 from kexp.kernels.cpp.sources import HERE
 from kexp.kernels.spec import Attention, Gemm, RowOp
 from kexp.records import Candidate
-from kexp.runtime.guards import prefetch
+from kexp.runtime import sequence
+from kexp.runtime.guards import prefetch, weights
 from kexp.runtime.regions_file import REGIONS
 from kexp.search.bundling import write_kernel, write_manifest
 
 REWRITES = (
     *("drop_no_ops", "merge_products", "fold_epilogues", "fuse_rows", "keep_layouts", "reuse_buffers"),
-    "cuda_graphs",
+    *("append_in_place", "call_from_c", "cuda_graphs"),
 )
 PATTERNS = {"find_rope": find_rope, "find_attention": find_attention, "share_heads": share_heads}  # in this order
 MIN_PLAIN_STEPS = 24  # a region with no kernel saves only module-call overhead, which must outweigh its guards
 HOST = HERE / "include/host.h"
+RUNTIME_FILES = (prefetch.FILE, weights.FILE, sequence.FILE)  # the C++ that the runtime calls besides the kernels
 
 ENTRY = '''"""Applies this folder's flat forwards to a model. regions.json says which runs for which module."""
 
@@ -74,6 +76,7 @@ def generate(
                 graph = lower(trace.graph.copy(), kernels, rewrites, patterns)
                 calls = _count_calls(graph, kernels)
                 graph = in_place.edit_in_place(_call_entries(graph, kernels))
+                graph = in_place.append_in_place(graph) if "append_in_place" in rewrites else graph
                 forward = write_forward(graph, trace.known, kernels, rewrites)
                 forwards[id(trace)] = trace, forward, calls
             _, forward, calls = forwards[id(trace)]
@@ -83,8 +86,9 @@ def generate(
                 files |= forward.kernel_files
     sources = {file: text for text, file in plan.files.items()} | kernels.sources()
     if any(file.endswith(".cpp") for file in files):
-        files.add(prefetch.FILE)
-        sources |= {prefetch.FILE: (HERE / "templates/prefetch.cpp").read_text(), "kernels/host.h": HOST.read_text()}
+        files |= {prefetch.FILE, weights.FILE}
+        sources["kernels/host.h"] = HOST.read_text()
+    sources |= {file: (HERE / "templates" / Path(file).name).read_text() for file in RUNTIME_FILES if file in files}
     sources |= {"kernel.py": ENTRY, REGIONS: plan.text(found.structure, sorted(files))}
     name = "-".join([largest, *(f"no_{rewrite}" for rewrite in REWRITES if rewrite not in rewrites)])
     params = {

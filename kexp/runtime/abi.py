@@ -18,6 +18,7 @@ from kexp.runtime.flat import (
     rotated,
 )
 from kexp.runtime.kernel import import_entry
+from kexp.runtime.kv_cache import grown
 from kexp.runtime.model import install
 from kexp.runtime.native import function
 from kexp.runtime.native import load as load_library
@@ -28,4 +29,4 @@ __all__ = ["VERSION", "import_entry", "install"]
 __all__ += ["PackedWeights", "allocate", "function", "load_library"]
 # For flat forwards
 __all__ += ["are_apart", "exactly", "fits", "is_editable", "is_row_major"]
-__all__ += ["as_inference", "edited", "fresh_address", "rebuild", "restrided", "rotated"]
+__all__ += ["as_inference", "edited", "fresh_address", "grown", "rebuild", "restrided", "rotated"]

@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from kexp.runtime import native, packed
+from kexp.runtime import native, packed, sequence
 from kexp.runtime.edits import extents
 from kexp.runtime.guards.paths import AttrPath, follow, path_text
 
@@ -32,7 +32,9 @@ class Binder:
     guarded: Set[int]  # the ids of the tensors that the region guards
     kernels: Mapping[str, Any]
     owner: packed.Owner
+    generated: Callable[[str], Callable[..., Any]]  # the functions of the forward's file, by name
     copies: list[packed.Copy] = field(default_factory=list)
+    function: Callable[[ctypes.CDLL, str], Callable[..., Any]] = native.function
 
     def bind(self, kind: str, spec: Any) -> Any:
         if kind == "constant":
@@ -54,8 +56,13 @@ class Binder:
             raise Unbindable(NO_KERNEL)
         if kind == "entry":
             return functools.partial(self.owner.run, library)
+        if kind == "sequence":
+            table = sequence.Table()
+            recorder = replace(self, function=table.function)
+            bound = tuple(recorder.bind(*entry) for entry in spec["bound"])
+            return table.record(self.generated(spec["function"]), bound, library)
         if kind == "kernel":
-            function = native.function(library, spec["function"])
+            function = self.function(library, spec["function"])
             return spec["wrapper"](function) if "wrapper" in spec else function  # added by `format1.upgrade`
         return self._gemm(library, spec)
 
@@ -85,7 +92,7 @@ class Binder:
             raise Unbindable("an empty weight")
         weight_at, n_stride, k_stride = self._matrix(library, spec, weights)
         bias_at = self._address(biases) if biases else 0
-        run, fixed = native.function(library, spec["function"]), (n, k, n_stride, k_stride, *spec["blocking"])
+        run, fixed = self.function(library, spec["function"]), (n, k, n_stride, k_stride, *spec["blocking"])
 
         def gemm(x: int, rows: int, threads: int, *rest: int) -> None:
             if rows:  # the kernel divides by the row count

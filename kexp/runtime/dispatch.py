@@ -20,7 +20,7 @@ from kexp.runtime.cuda_graph import Graphed
 from kexp.runtime.fallbacks import NO_GRAPH, OTHER_ARGUMENTS, Fallback, FallbackError
 from kexp.runtime.flat import MAX_KEPT_BYTES, Declined, Scratch
 from kexp.runtime.forwards import Forwards
-from kexp.runtime.guards import prefetch
+from kexp.runtime.guards import prefetch, weights
 from kexp.runtime.guards.paths import follow
 from kexp.runtime.guards.snapshot import Guard, Snapshot
 from kexp.runtime.guards.weights import WeightGuard
@@ -325,12 +325,13 @@ class Dispatcher:
             return state.ready[variant]
 
     def _bind(self, state: _State, variant: FlatForward) -> tuple[Any, ...]:
+        generated = functools.partial(self.shared.forwards.function, variant.file)
         for _ in range(2):  # an unversioned weight edit drops all copies, even those already bound, so retry
-            binder = Binder(self.module, state.weights.ids, self.shared.kernels, self.shared.owner)
+            binder = Binder(self.module, state.weights.ids, self.shared.kernels, self.shared.owner, generated)
             bound = tuple(binder.bind(*entry) for entry in variant.bound)
             if all(copy.cached for copy in binder.copies):
                 break
-        has_new_copies = state.weights.watch(binder.copies)
+        has_new_copies = state.weights.watch(binder.copies, self.shared.kernels.get(weights.FILE))
         if (has_new_copies or not state.ready) and (library := self.shared.kernels.get(prefetch.FILE)):
             state.prefetch = prefetch.plan(library, [*state.snapshot.touched(), *state.weights.touched()])
         return bound

@@ -28,12 +28,12 @@ class Forwards:
         self._lines = {f"forwards/{path.name}": path.read_text(encoding="utf-8").split("\n") for path in paths}
         self._folder, self._namespaces = folder, dict[str, dict[str, Any]]()
 
-    def function(self, file: str) -> Callable[..., Any]:
+    def function(self, file: str, name: str = "forward") -> Callable[..., Any]:
         if file not in self._namespaces:
             text, names = "\n".join(map(_reporting, self._lines[file], range(len(self._lines[file])))), dict[str, Any]()
             exec(compile(text, self._folder / file, "exec"), names)
             self._namespaces[file] = names
-        return self._namespaces[file]["forward"]
+        return self._namespaces[file][name]
 
     def explain(self, file: str, declined: Declined, arguments: Mapping[str, Any]) -> str:
         """Say how the arguments differ from those that were traced."""

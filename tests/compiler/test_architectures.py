@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from kexp.runtime import kv_cache
+
 transformers = pytest.importorskip("transformers")
 
 SMALL = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -15,10 +17,10 @@ STATIC = {"cache_implementation": "static"}
 T5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0}
 
 
-def cached(output):
+def cached(output, *names):
     [cache] = (value for value in output.values() if isinstance(value, transformers.Cache))
     layers = getattr(cache, "self_attention_cache", cache).layers
-    return [tensor for layer in layers for tensor in (layer.keys, layer.values, layer.cumulative_length)]
+    return [getattr(layer, name) for layer in layers for name in names]
 
 
 def full(*values):
@@ -78,7 +80,8 @@ def test_hidden_states_are_still_captured(accelerate):
         full("AutoModelForSeq2SeqLM", "t5", SMALL | T5),
     ],
 )
-def test_generate_gives_the_same_tokens(accelerate, kind, name, settings):
+def test_generate_gives_the_same_tokens(accelerate, monkeypatch, kind, name, settings):
+    monkeypatch.setattr(kv_cache, "MIN_BYTES", 0)
     model, eager = make(kind, name, **settings)
     handle = accelerate(model, generation(tokens(1, 4), 3), generation(tokens(2, 4, slice(2)), 3))
     for run in (
@@ -88,6 +91,10 @@ def test_generate_gives_the_same_tokens(accelerate, kind, name, settings):
     ):
         assert torch.equal(run(model), run(eager))
     assert handle.calls[""] >= 8
+    ours, theirs = map(generation(tokens(2, 5, slice(2)), 4, return_dict_in_generate=True), (model, eager))
+    assert_close(cached(ours, "keys", "values"), cached(theirs, "keys", "values"))
+    if "sliding_window" not in settings:  # whose cache keeps a slice of the joined tokens
+        assert not any(tensor.is_contiguous() for tensor in cached(ours, "keys", "values"))  # they grew in place
     untraced_cache = generation(tokens(2, 5), 3, **STATIC)
     assert torch.equal(untraced_cache(model), untraced_cache(eager))
 
@@ -107,8 +114,9 @@ def test_a_static_cache_is_served_at_the_top_and_ends_as_eagers(accelerate, kind
     for inputs in (tokens(3, 9, slice(3)), tokens(2, 5, slice(1))):
         ours, theirs = map(generation(inputs, 4, return_dict_in_generate=True, **STATIC), (model, eager))
         assert torch.equal(ours.sequences, theirs.sequences)
-        assert_close(cached(ours), cached(theirs))
-        assert list(map(vars, cached(ours))) == list(map(vars, cached(theirs)))
+        ours, theirs = (cached(output, "keys", "values", "cumulative_length") for output in (ours, theirs))
+        assert_close(ours, theirs)
+        assert list(map(vars, ours)) == list(map(vars, theirs))
     assert (handle.calls[""], handle.fallbacks) == (8, {}), handle
 
 

@@ -7,7 +7,9 @@ import traceback
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
+from kexp.runtime import kv_cache
 from tests.differential import compiling
 from tests.differential.comparing import Difference, Jitter, first_difference
 from tests.differential.twin import imported
@@ -23,6 +25,7 @@ class Verdict:
     fallbacks: Counter = field(default_factory=Counter)  # by reason
 
 
+@mock.patch.object(kv_cache, "MIN_BYTES", 0)  # so that caches of any size grow in place
 def check(case):
     with tempfile.TemporaryDirectory(prefix="kexp-fuzz-") as name:
         folder = Path(name)

@@ -91,6 +91,7 @@ class _History:
 
     def __init__(self, rng, program, dtype, with_caches):
         self.rng, self.program, self.dtype, self.with_caches = rng, program, dtype, with_caches
+        self._restarts = 0.05 if with_caches else 0.2  # the share of calls that get a new cache for no reason
         self._choices = {
             "mode": UNUSUAL_MODES,
             "layout": LAYOUTS,
@@ -111,8 +112,9 @@ class _History:
         shapes = [(rng.choice((1, 2, 2, 3)), rng.choice((4, 5, 5, 8))), (rng.choice((1, 2)), rng.choice((1, 3, 6)))]
         calls = [self._call(shapes[0], 0.05)]
         self._first_batch = self._batch if self.with_caches else None
+        oddness = 0 if self.with_caches else 0.2
         if rng.random() < 0.35 or "cache" in self.program.arguments:
-            calls.append(self._call((shapes[0][0], 1) if "cache" in self.program.arguments else shapes[1], 0.2))
+            calls.append(self._call((shapes[0][0], 1) if "cache" in self.program.arguments else shapes[1], oddness))
         return calls
 
     def steps(self, traced):
@@ -137,7 +139,7 @@ class _History:
     def change(self):
         rng, program = self.rng, self.program
         if self.with_caches and rng.random() < 0.5:
-            return rng.choice([change for change in program.changes if "cache." in change])
+            return rng.choice([change for change in program.changes if "cache" in change])
         kind = rng.random()
         if program.changes and kind < 0.45:
             return rng.choice(program.changes)
@@ -161,7 +163,7 @@ class _History:
     def _later_call(self, traced, oddness):
         rng = self.rng
         if self.with_caches and self._batch and rng.random() < 0.7:  # one more step of decoding
-            return self._call((self._batch, rng.choice((1, 1, 1, 3))), oddness / 2)
+            return self._call((self._batch, rng.choice((1,) * 7 + (3,))), oddness / 3)
         if rng.random() < 0.3 - oddness:
             self._batch = self._first_batch
             return traced[0]
@@ -185,7 +187,7 @@ class _History:
 
         mask, mode = part("mask", 2), part("mode", 0.6)
         lines = [f"x = {tensor()}" + (".requires_grad_()" if rng.random() < oddness / 6 else "")]
-        if "cache" in self.program.arguments and (shape[0] != self._batch or rng.random() < 0.2):
+        if "cache" in self.program.arguments and (shape[0] != self._batch or rng.random() < self._restarts):
             lines.append("cache = helpers.Cache()")
         self._batch = shape[0]
         count = rng.choice((0, 1, shape[1])) if rng.random() < 2 * oddness else min(3, shape[1])

@@ -49,7 +49,8 @@ class _Observer:
         if not tensor.numel():
             return
         axes = list(zip(tensor.shape, tensor.stride(), strict=True))
-        seen["strides", path] = tuple(stride if size > 1 else None for size, stride in axes)
+        if ".appended" not in path:  # a growing cache has room for more tokens after each head's
+            seen["strides", path] = tuple(stride if size > 1 else None for size, stride in axes)
         start = tensor.data_ptr()
         stop = start + (1 + sum((size - 1) * stride for size, stride in axes)) * tensor.itemsize
         extents = self._extents[tensor.untyped_storage().data_ptr()]

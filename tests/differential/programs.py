@@ -32,9 +32,13 @@ class Pool(enum.Enum):
     MAX = "max"
 
 
+class Layer:
+    pass
+
+
 class Cache:
     def __init__(self):
-        self.past, self.states, self.seen = {}, [], 0
+        self.past, self.states, self.seen, self.appended = {}, [], 0, {}
         self.sums, self.peaks, self.steps = torch.zeros(4, 16), torch.ones(4, 16), torch.zeros(2, dtype=torch.long)
 
 
@@ -81,7 +85,8 @@ class _Writer:
 
     def module(self, name, path, depth):
         rng, self.modules = self.rng, [*self.modules, path]
-        parts = [self._part(name, path, depth) for _ in range(rng.randint(1, 3) if depth else rng.randint(2, 4))]
+        count = rng.randint(0, 2) if self.with_caches else rng.randint(1, 3) if depth else rng.randint(2, 4)
+        parts = [self._part(name, path, depth) for _ in range(count)]
         if self.with_caches:
             parts.insert(rng.randrange(len(parts) + 1), self._use(self._pick(CACHES), name, path))
         if not any("= nn.Linear" in part.init for part in parts):  # a region with no kernel is not worth its guards

@@ -24,6 +24,7 @@ ABI = {
     "fits": "(value, dtype, rank, device)",
     "fresh_address": "(tensor)",
     "function": "(library, name)",
+    "grown": "(table, key, references, tokens)",
     "import_entry": "(folder, entry)",
     "install": "(model, folder, pack=True)",
     "is_editable": "(tensor)",

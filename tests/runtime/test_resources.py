@@ -157,7 +157,7 @@ def test_a_gemm_is_not_run_on_zero_rows(stored):
     layer, out = Block().out, torch.ones(64)
     kernels, weight = {"gemm": native.load(next(stored.rglob("linear_e*.cpp")))}, layer.weight
     spec = {"function": "run_linear", "tile": "6x4", "blocking": [264, 512, False], "transposed": False}
-    binder = Binder(layer, {id(weight)}, kernels, packed.Owner(True))
+    binder = Binder(layer, {id(weight)}, kernels, packed.Owner(True), {}.get)
     gemm = binder.bind("product", spec | {"file": "gemm", "weights": [["weight"]], "biases": []})
     gemm(X.data_ptr(), 0, 1, out.data_ptr())
     assert out.equal(torch.ones(64))

@@ -1,7 +1,7 @@
 """Records a traced call's outputs as steps: the objects that it returns, and its mutations of its arguments."""
 
 import enum
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 import torch
@@ -21,10 +21,22 @@ def outcome(watcher: Watcher, returned: Any) -> tuple[Any, list[Step]]:
     builder = _Builder(watcher)
     result = builder.encode(returned)
     writes = [step for watched in list(watcher.watched.values()) for step in builder.writes(watched)]
+    _check_distinct(watcher, {write.args[0] for write in writes})
     for tensor, attributes in watcher.recording.new_attributes():
         entries = {name: builder.encode(value) for name, value in attributes.items()}
         writes.append(Step("write", "vars({}).update({})", (builder.encode(tensor), entries)))
     return result, writes
+
+
+def _check_distinct(watcher: Watcher, written: set[Step]) -> None:
+    """A write that waits for the last lines would be missed by a later read of the same object under another name."""
+    alike = defaultdict(list)
+    for one in watcher.watched.values():
+        if isinstance(one.source, Step) and (one.read or one.source in written or isinstance(one.value, CONTAINERS)):
+            alike[type(one.value)].append(one.source)
+    for steps in alike.values():
+        if len(steps) > 1 and not written.isdisjoint(steps):
+            watcher.recording.check(f"len({{{{*map(id, {{}})}}}}) == {len(steps)}", steps)
 
 
 class _Builder:

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from kexp.compiler.codegen import memory, python, schedule
+from kexp.compiler.codegen import memory, python, schedule, sequences
 from kexp.compiler.codegen.schedule import Address
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step, leaves
 from kexp.compiler.kernels import Kernels
@@ -16,9 +16,11 @@ from kexp.compiler.printer import Call, Var, with_variables
 from kexp.compiler.shapes import equal, plain, same_shape
 from kexp.kernels.cpp.rows.render import stage_names
 from kexp.kernels.spec import Attention, Gemm, Rope, RowKernel
+from kexp.runtime import sequence
 from kexp.runtime.guards.paths import AttrPath, path_text
 
 THREADS = Var("threads")  # a parameter of the forward
+MAX_COPIED_RANK = 4  # that of `copy_rows`
 
 Params = dict[str, Any]  # of a kernel: its config, which its own launcher passes too
 
@@ -31,18 +33,29 @@ class Forward:
     @property
     def kernel_files(self) -> set[str]:
         """What the runtime loads for it: C++ files, and the entries of other kernels."""
-        native = {spec["file"] for kind, spec in self.bound if kind in ("kernel", "product")}
-        return native | {spec for kind, spec in self.bound if kind == "entry"}
+        bound = [*self.bound, *(inner for kind, spec in self.bound if kind == "sequence" for inner in spec["bound"])]
+        native = {spec["file"] for kind, spec in bound if kind in ("kernel", "product", "sequence")}
+        return native | {spec for kind, spec in bound if kind == "entry"}
 
 
 def write_forward(graph: Graph, known: dict[sympy.Symbol, Dim], kernels: Kernels, rewrites: Collection[str]) -> Forward:
     """Without `keep_layouts`, torch makes every view, and a kernel gets a contiguous copy of it."""
     scheduler = _Scheduler(graph, known, kernels, "keep_layouts" in rewrites)
-    instructions = memory.without_dead(scheduler.run())
+    instructions, slots = memory.plan_memory(memory.without_dead(scheduler.run()), "reuse_buffers" in rewrites)
+    if "call_from_c" in rewrites and "reuse_buffers" in rewrites:  # or all of a sequence's values would be live at once
+        instructions = sequences.gather(instructions)
+    bound, texts = _bound_in(instructions, scheduler.schedule), []
+    for one in (one for one in instructions if isinstance(one, schedule.KernelSequence)):
+        own, name = _bound_in(one.calls, scheduler.schedule), f"calls_of_{one.function.name}"
+        bound[one.function.name] = "sequence", {"file": sequence.FILE, "function": name, "bound": list(own.values())}
+        texts.append(python.sequence_text(name, one, list(own), slots))
+    text = python.forward_text(instructions, list(bound), scheduler.schedule.bound, slots)
+    return Forward("\n\n".join([text, *texts]), list(bound.values()))
+
+
+def _bound_in(instructions: Sequence[schedule.Instruction], whole: schedule.Schedule) -> dict[str, tuple[str, Any]]:
     needed = {operand.name for instruction in instructions for operand in schedule.used(instruction)}
-    bound = {name: binding for name, binding in scheduler.schedule.bound.items() if name in needed}
-    instructions, slots = memory.plan_memory(instructions, "reuse_buffers" in rewrites)
-    return Forward(python.module_text(instructions, list(bound), slots), list(bound.values()))
+    return {name: binding for name, binding in whole.bound.items() if name in needed}
 
 
 def _path_name(path: AttrPath) -> str:
@@ -57,6 +70,7 @@ class _Scheduler:
         self.schedule, self.users = schedule.Schedule(), graph.users()
         self._variables: dict[Step, Var] = {}
         self._layouts: dict[Step, Layout] = {}
+        self._gathered: dict[Step, Layout] = {}  # contiguous copies of views of kernels' results
         self._addressed: set[Var] = set()
 
     def run(self) -> list[schedule.Instruction]:
@@ -65,6 +79,8 @@ class _Scheduler:
             if step.kind == "kernel":
                 kernel, folder = self.kernels.use(step.detail)
                 kernel_calls[type(step.detail)](step, f"{folder}/{kernel.native_sources[0]}", kernel.params)
+            elif step.kind == "append":
+                self.append(step)
             elif step.kind == "check":
                 self.schedule.require(step.function, *with_variables(step.args, self.variable))
             elif step.kind == "replica" or step.kind not in (*VIEWS, "weight", "bound", "output", "write"):
@@ -77,12 +93,12 @@ class _Scheduler:
     # Values as Python sees them
 
     def statement(self, step: Step) -> None:
-        add, call = self.schedule.add, Call.of(step, self.variable)
+        add, call, is_light = self.schedule.add, Call.of(step, self.variable), step.kind == "python"
         if step.dtype is None and step.declares:
-            add(schedule.Assign(step.declares[0], call, step.may_raise))
+            add(schedule.Assign(step.declares[0], call, step.may_raise, is_light))
         else:
             value = self._variables[step] = self.schedule.fresh()
-            add(schedule.Assign(value, call, step.may_raise))
+            add(schedule.Assign(value, call, step.may_raise, is_light))
             if step.kind == "python" and step.dtype is not None:
                 self.schedule.require("fits({}, {}, {}, {})", value, step.dtype, len(step.shape), step.detail)
             if step.declares:
@@ -136,10 +152,13 @@ class _Scheduler:
     def _copied(self, tensor: Var, shape: Dims) -> Layout:
         """It costs nothing where the tensor turns out to be contiguous."""
         base = self.schedule.once("{}.contiguous()", tensor)
-        if base not in self._addressed:
-            self._addressed.add(base)
-            self.schedule.add(schedule.Assign(Address(base), Call("{}.data_ptr()", (base,))))
+        self._read_address(base)
         return Layout(base, dense_strides(shape))
+
+    def _read_address(self, tensor: Var) -> None:
+        if tensor not in self._addressed:
+            self._addressed.add(tensor)
+            self.schedule.add(schedule.Assign(Address(tensor), Call("{}.data_ptr()", (tensor,)), is_light=True))
 
     def _address(self, step: Step, layout: Layout) -> Address:
         assert step.dtype is not None
@@ -156,9 +175,16 @@ class _Scheduler:
             expanded = self.schedule.once("{}.expand({})", self.variable(step), shape)
             return self._address(step, self._copied(expanded, shape))
         layout = self.layout(step)
-        if not is_dense(step.shape, layout.strides):
-            layout = self._copied(self.variable(step), step.shape)
-        return self._address(step, layout)
+        if is_dense(step.shape, layout.strides):
+            return self._address(step, layout)
+        if not (layout.is_buffer and layout.strides[-1] == 1 and len(step.shape) <= MAX_COPIED_RANK):
+            return self._address(step, self._copied(self.variable(step), step.shape))
+        if step not in self._gathered:  # such as the first token of each sequence, which a pooler takes
+            assert step.dtype is not None
+            self._gathered[step] = copy = Layout(self.schedule.fresh(), dense_strides(step.shape))
+            self.schedule.add(schedule.Allocate(copy.base, step.shape, None, step.dtype))
+            self._copy_rows(step, self._address(step, layout), layout.strides, copy)
+        return Address(self._gathered[step].base)
 
     def _strided(self, step: Step) -> tuple[Address, Dims]:
         """An address and strides, the last of which is 1."""
@@ -232,6 +258,28 @@ class _Scheduler:
             *(*tensors, self._allocate(step, strides), *strides[:3], *masking),
             *(batch, heads, heads // k.shape[1], queries, k.shape[2], q.shape[3], size),
             *(bool(step.kwargs["is_causal"]), scale, params["key_block"], THREADS),
+        )
+
+    def append(self, step: Step) -> None:
+        (holder, key, old, new), (_, heads, _, size) = step.args, step.shape
+        source = self._strided(new)
+        tensor, head_stride = self.schedule.fresh(), sympy.Symbol(self.schedule.fresh(is_size=True).name)
+        args = (self.variable(holder), key, self.variable(old), new.shape[2])
+        grown = Call(f"grown({step.detail}, {{}}, sys.getrefcount({{}}), {{}})", args)
+        self.schedule.add(schedule.Assign(tensor, grown, is_light=True))
+        self.schedule.add(schedule.Assign(head_stride, Call("{}.stride(1)", (tensor,)), is_light=True))
+        self._read_address(tensor)
+        self._variables[step], self._layouts[step] = tensor, Layout(tensor, (heads * head_stride, head_stride, size, 1))
+        self._copy_rows(new, *source, self._layouts[step], first=old.shape[2])
+
+    def _copy_rows(self, step: Step, source: Address, strides: Dims, target: Layout, first: Dim = 0) -> None:
+        assert step.dtype is not None
+        missing, itemsize = MAX_COPIED_RANK - len(step.shape), step.dtype.itemsize
+        steps, target_steps = ((0,) * missing + tuple(x * itemsize for x in one) for one in (strides, target.strides))
+        *counts, width = (1,) * missing + step.shape
+        self._call(
+            self.schedule.bind("run_copy_rows", "kernel", {"file": sequence.FILE, "function": "copy_rows"}),
+            *(source, *steps[:3], Address(target.base), *target_steps[:2], first, *counts, width * itemsize, THREADS),
         )
 
     def _mask(self, mask: Step, scores: Dims) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def plan_memory(instructions: list[Instruction], reuse_buffers: bool) -> tuple[l
             nbytes = math.prod(instruction.shape) * instruction.dtype.itemsize
             slot = slots[instruction.tensor] = unused[nbytes].pop() if unused[nbytes] else Var(f"slot{len(sizes)}")
             if slot not in sizes:
-                planned.append(Assign(slot, Call("scratch.address({}, {})", (len(sizes), nbytes))))
+                planned.append(Assign(slot, Call("scratch.address({}, {})", (len(sizes), nbytes)), is_light=True))
                 sizes[slot] = nbytes
         else:
             planned.append(instruction)

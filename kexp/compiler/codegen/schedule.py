@@ -39,6 +39,7 @@ class Assign:
     target: Operand
     value: Call
     may_raise: bool = False  # so it stays even if nothing uses the target
+    is_light: bool = False  # it is no torch computation, so it may move before kernel calls that it does not depend on
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
+class KernelSequence:
+    """Calls that run from C, with no Python between them."""
+
+    function: Var
+    calls: tuple[KernelCall, ...]
+
+
+@dataclass(frozen=True)
 class Free:
     values: tuple[Var, ...]
 
@@ -81,7 +90,7 @@ class Return:
     value: Any
 
 
-Instruction = Require | Assign | ReadSizes | Allocate | KernelCall | Free | Write | Return
+Instruction = Require | Assign | ReadSizes | Allocate | KernelCall | KernelSequence | Free | Write | Return
 
 
 def defined(instruction: Instruction) -> list[Operand]:
@@ -150,7 +159,7 @@ class Schedule:
         value = Call(function, args)
         if (key := call_text(value)) not in self._known:
             self._known[key] = self.fresh(is_size)
-            self.add(Assign(self._known[key], value))
+            self.add(Assign(self._known[key], value, is_light=is_size))
         return self._known[key]
 
     def bind(self, words: str, kind: str, spec: Any) -> Var:

@@ -33,10 +33,8 @@ def plan(library: ctypes.CDLL, objects: list[Any]) -> Callable[[], Any] | None:
 
 def _spans(value: Any) -> Iterator[tuple[int, int]]:
     """Addresses and sizes. In CPython, an object's id is its address."""
-    yield id(value), memoryview.__basicsize__ if type(value) is memoryview else HEAD_BYTES
-    if type(value) is memoryview:
-        yield ctypes.addressof(ctypes.c_char.from_buffer(value)), value.nbytes
-    elif type(value) in PLAIN_TENSORS:
+    yield id(value), HEAD_BYTES
+    if type(value) in PLAIN_TENSORS:
         yield value._cdata, TENSOR_BYTES
     elif type(value) is torch.UntypedStorage:
         yield value._cdata, HEAD_BYTES

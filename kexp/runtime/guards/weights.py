@@ -1,14 +1,19 @@
 """Guards the tensors that a region's forwards are bound to, and the copies made from them."""
 
+import array
+import ctypes
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards  # in C++: this does not import Dynamo
 
-from kexp.runtime import packed
+from kexp.runtime import native, packed
 from kexp.runtime.samples import has_memory
+
+FILE = "kernels/samples.cpp"
+MIN_LINES = 100  # fewer are compared as quickly in Python
 
 _version, _cached = operator.attrgetter("_version"), operator.attrgetter("cached")
 
@@ -19,7 +24,7 @@ class WeightGuard:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors, self.ids = tuple(tensors), set(map(id, tensors))  # distinct, or `TensorGuards` rejects them
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._watched: tuple[list[packed.Copy], list[memoryview], bytes] = [], [], b""
+        self._watched: tuple[list[packed.Copy], Callable[[], bool]] = [], lambda: False
         self._stamps = None
         try:
             self._storages = [tensor.untyped_storage() for tensor in tensors]  # keeps bound addresses valid
@@ -30,25 +35,25 @@ class WeightGuard:
         except RuntimeError:
             self.problem = "a weight that has no address or no strides"
 
-    def watch(self, more: Sequence[packed.Copy]) -> bool:
-        """Guard these copies of the tensors too, and return whether any is new."""
+    def watch(self, more: Sequence[packed.Copy], library: ctypes.CDLL | None) -> bool:
+        """Guard these copies of the tensors too, and return whether any is new. The library is that of FILE."""
         copies = list(dict.fromkeys([*(earlier := self._watched[0]), *more]))
-        lines = [line for copy in copies for line in copy.lines]
-        self._watched = copies, lines, b"".join(copy.sampled for copy in copies)  # one store, for thread safety
+        lines, sampled = [line for copy in copies for line in copy.lines], b"".join(copy.sampled for copy in copies)
+        self._watched = copies, _comparison(lines, sampled, library)  # one store, for thread safety
         return len(copies) > len(earlier)
 
     def changed(self) -> bool:
-        copies, lines, sampled = self._watched
+        copies, lines_differ = self._watched
         try:
             if self._stamps is None or self._read_stamps() != self._stamps or self._layout_changed():
                 return True
         except RuntimeError:  # a tensor was swapped for one without a storage or a version
             return True
-        return not all(map(_cached, copies)) or b"".join(lines) != sampled  # safe to read only if the stamps match
+        return not all(map(_cached, copies)) or lines_differ()  # safe to read only if the stamps match
 
     def touched(self) -> list[Any]:
         """The objects that `changed` reads."""
-        return [*self._tensors, *self._storages, *(self._stamps or ()), *self._watched[0], *self._watched[1]]
+        return [*self._tensors, *self._storages, *(self._stamps or ()), *self._watched[0]]
 
     def _read_stamps(self) -> list[int]:
         return [
@@ -73,3 +78,20 @@ class WeightGuard:
     def _guard_layouts(self) -> TensorGuards:
         """Checks in a third of the time that `_read_layouts` takes."""
         return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _comparison(lines: list[memoryview], sampled: bytes, library: ctypes.CDLL | None) -> Callable[[], bool]:
+    """Return a test of whether the lines have changed. In C it reads a third of the memory, and no Python object."""
+    if library is None or len(lines) < MIN_LINES:
+        return lambda: b"".join(lines) != sampled
+    spans = array.array(
+        "q", (x for line in lines for x in (ctypes.addressof(ctypes.c_char.from_buffer(line)), len(line)))
+    )
+    compare, expected = native.function(library, "compare_lines"), array.array("B", sampled)
+
+    def differ() -> bool:
+        found = array.array("q", [0])
+        compare(spans.buffer_info()[0], len(lines), expected.buffer_info()[0], found.buffer_info()[0])
+        return found[0] != 0
+
+    return differ

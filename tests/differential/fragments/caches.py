@@ -1,4 +1,4 @@
-"""Caches whose tensors a forward edits in place, and what their owner may do to them between calls."""
+"""Caches whose tensors a forward edits in place or appends to, and what their owner may do to them between calls."""
 
 from tests.differential.fragments.attention import SDPA, attention
 from tests.differential.fragments.tensors import around_linear
@@ -11,7 +11,38 @@ SUMS = (
     " || cache.sums.clone().requires_grad_()>>",
 )
 
+KEYS = "cache.appended[$].keys"
+APPENDED = (
+    f"cache.appended_before = {KEYS}<< || [:, :, 1:] || .detach() || .data || .mT>>",
+    f"cache.appended_before = torch.from_<<numpy({KEYS}.numpy()) || dlpack({KEYS})>>",
+    "cache.appended_before = <<copy.copy || copy.copy || copy.deepcopy>>(cache.appended[$])",
+    "cache.appended_before, cache.appended[$] = cache.appended[$], copy.copy(cache.appended[$])",
+    "cache = <<copy.deepcopy(cache) || pickle.loads(cloudpickle.dumps(cache))>>",
+    f"with torch.inference_mode(): {KEYS}.mul_(2)",
+    "layer = cache.appended[$]; layer.keys, layer.values = (x<<[:, :, :-1] || [:, :, 1:] || .flip(0) || .mT.clone().mT"
+    " || [:1].expand_as(x)>> for x in (layer.keys, layer.values))",
+    f"cache.appended[$].values = {KEYS}",
+)
+
 CACHES = [
+    attention(
+        "growing cache",
+        """
+if cache is not None:
+    if $ in cache.appended:
+        layer = cache.appended[$]
+        <<pass || pass || pass || <<pass || layer.old = layer.keys>>>>
+        layer.keys = torch.cat([layer.keys, k], <<2 || -2>>)
+        layer.values = torch.cat((layer.values, v), dim=2)
+    else:
+        layer = cache.appended[$] = helpers.Layer()
+        layer.keys, layer.values = k.contiguous(), v.contiguous()
+    k, v = layer.keys, layer.values
+"""
+        + SDPA,
+        changes=APPENDED,
+        weight=6,
+    ),
     attention(
         "static cache",
         """

@@ -1,4 +1,4 @@
-// What a kernel takes from the process that loads it: torch's OpenMP threads, and a cheap call from Python.
+// What a kernel takes from the process that loads it: torch's OpenMP threads, and a cheap call from Python or C.
 // Both are declared here by their stable C names, so a build needs neither -fopenmp nor Python's headers.
 // They are weak so that a kernel also links into a plain program, where it runs on one thread.
 #pragma once
@@ -63,19 +63,41 @@ template <class T> inline T from_python(void* object) { return (T)PyLong_AsLongL
 template <> inline float from_python<float>(void* object) { return PyFloat_AsDouble(object); }
 template <> inline double from_python<double>(void* object) { return PyFloat_AsDouble(object); }
 
+template <class T> constexpr bool is_real = same<T, float> || same<T, double>;
+
+template <class T>
+inline T from_word(int64_t word) {
+    if constexpr (is_real<T>) {
+        double value;
+        __builtin_memcpy(&value, &word, sizeof word);
+        return value;
+    } else {
+        return (T)word;
+    }
+}
+
+// A function that takes its arguments as an array of words. `kinds` has 'd' for a double, and 'q' for any other.
+struct Callee {
+    bool (*call)(const int64_t* words);
+    const char* kinds;
+};
+
 template <auto function> struct Export;
 
 template <class Result, class... Parameters, Result (*function)(Parameters...)>
 struct Export<function> {
     void* result = nullptr;
 
+    __attribute__((noinline)) static bool run(Parameters... arguments) {
+        if constexpr (same<Result, void>) return function(arguments...), true;
+        else return function(arguments...);
+    }
+
     // A constructor, because arguments in braces are evaluated from left to right.
     explicit Export(Parameters... arguments) {
         if (PyErr_Occurred()) return;
         void* state = PyEval_SaveThread();
-        bool done = true;
-        if constexpr (same<Result, void>) function(arguments...);
-        else done = function(arguments...);
+        const bool done = run(arguments...);
         PyEval_RestoreThread(state);
         result = done ? PyBool_FromLong(1) : PyErr_NoMemory();
     }
@@ -96,12 +118,26 @@ struct Export<function> {
         } definition = {name, call, METH_FASTCALL, nullptr};
         return PyCFunction_NewEx(&definition, nullptr, nullptr);
     }
+
+    struct Called {
+        bool done;
+        explicit Called(Parameters... arguments) : done(run(arguments...)) {}
+    };
+
+    static bool call_with(const int64_t* words) { return Called{from_word<Parameters>(*words++)...}.done; }
+
+    static const void* callee() {
+        static const char kinds[] = {(is_real<Parameters> ? 'd' : 'q')..., 0};
+        static const Callee found{call_with, kinds};
+        return &found;
+    }
 };
 
 }  // namespace
 }  // namespace kexp
 
-// Offers a function of pointers, integers and floats to `kexp.runtime.native.function`. It runs without the GIL, and
-// returns either nothing or a bool, where false raises MemoryError.
+// Offers a function of pointers, integers and floats to `kexp.runtime.native.function` and to
+// `kexp.runtime.sequence`. It runs without the GIL, and returns either nothing or a bool, where false raises MemoryError.
 #define KEXP_EXPORT(name) \
-    extern "C" void* kexp_export_##name() { return kexp::Export<name>::builtin(#name); }
+    extern "C" void* kexp_export_##name() { return kexp::Export<name>::builtin(#name); } \
+    extern "C" const void* kexp_callee_##name() { return kexp::Export<name>::callee(); }
