@@ -121,6 +121,16 @@ def test_a_static_cache_is_served_at_the_top_and_ends_as_eagers(accelerate, kind
 
 
 @pytest.mark.full
+def test_a_static_sliding_window_is_served_as_it_fills_and_rolls(accelerate):
+    model, eager = make("AutoModelForCausalLM", "mistral", **WIDE, num_key_value_heads=2, sliding_window=8)
+    handle = accelerate(model, *(generation(tokens(2, length, slice(2)), 3, **STATIC) for length in (4, 7, 11)))
+    ours, theirs = map(generation(tokens(2, 5, slice(1)), 9, return_dict_in_generate=True, **STATIC), (model, eager))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_close(cached(ours, "keys", "values"), cached(theirs, "keys", "values"))
+    assert handle.calls[""] == 9, handle
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("vit", WIDE | {"image_size": 32, "patch_size": 8}), ("resnet", {"hidden_sizes": [16, 32], "depths": [1, 2]})],

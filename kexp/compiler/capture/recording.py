@@ -26,6 +26,7 @@ COPY_IF_NEEDED = CASTS | {
     *("reshape", "reshape_as", "flatten", "ravel", "contiguous", "sum_to_size", "pin_memory"),
     *("long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble", "chalf", "cuda", "xpu"),
 }
+PYTHON_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}  # as torch reads `dtype=int`
 # Several elements of these views may have one address.
 OVERLAPPING = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid", "unfold"}
 
@@ -278,6 +279,8 @@ class Recording:
             return self.step(value)
         if type(value) in (*LITERALS, torch.memory_format, torch.layout) or value is Ellipsis:
             return value
+        if isinstance(value, type) and value in PYTHON_DTYPES:
+            return PYTHON_DTYPES[value]
         if isinstance(value, numbers.Real):  # NumPy's
             return int(value) if isinstance(value, numbers.Integral) else float(value)
         raise Untraceable(f"hands a {type(value).__name__} to torch, or returns one")
