@@ -85,6 +85,19 @@ def test_a_released_decoder_runs_its_rope_and_fills_its_cache():
     assert any(label.startswith("rope") for label in handle.kernel_calls)
 
 
+@pytest.mark.full
+def test_a_bundle_of_format_3_runs_its_sequence_and_updates_both_kinds_of_cache():
+    folder = Path(__file__).parent / "3"
+    model = import_entry(folder, "caches.py:Model")().eval()
+    play = sys.modules[type(model).__module__].play
+    with torch.no_grad():
+        wanted = play(model, 600)
+        with runtime.apply(model, folder / "caches", strict=True) as handle:
+            torch.testing.assert_close(found := play(model, 600), wanted)
+    assert handle.calls == {"": 3}
+    assert not found[1]["keys"].is_contiguous()
+
+
 INTERPRETED = """
 import pathlib, sys, torch
 from kexp import runtime

@@ -1,0 +1,36 @@
+// Runs consecutive kernels of a flat forward, with no Python between them. kexp.runtime.sequence writes the table.
+#include <string.h>
+
+#include "host.h"
+
+// For each call the table has a `Callee::call`, the number of its arguments, and two words for each argument: an index
+// into `values`, and a constant to add to that value.
+static bool run_sequence(const int64_t* table, int64_t length, int64_t most_arguments, const int64_t* values) {
+    int64_t* arguments = static_cast<int64_t*>(__builtin_alloca(most_arguments * sizeof(int64_t)));
+    for (const int64_t* end = table + length; table < end;) {
+        const auto call = reinterpret_cast<bool (*)(const int64_t*)>(*table++);
+        const int64_t count = *table++;
+        for (int64_t place = 0; place < count; place++, table += 2) arguments[place] = values[table[0]] + table[1];
+        if (!call(arguments)) return false;
+    }
+    return true;
+}
+KEXP_EXPORT(run_sequence)
+
+// Copies rows, indexed by three axes, between any two layouts. Strides are in bytes, and `to` is indexed from `first`
+// along the last of the axes, as the end of a KV cache is.
+static void copy_rows(
+    const char* from, int64_t from_outer, int64_t from_middle, int64_t from_inner,
+    char* to, int64_t to_outer, int64_t to_middle, int64_t first,
+    int64_t outer, int64_t middle, int64_t inner, int64_t row_bytes, int64_t threads) {
+    constexpr int64_t BYTES_PER_THREAD = 64 << 10;  // less is copied before another thread has woken
+    const int64_t rows = outer * middle * inner, useful = rows * row_bytes / BYTES_PER_THREAD;
+    kexp::parallel(useful < threads ? useful : threads, [=](int thread, int team) {
+        for (int64_t row = rows * thread / team; row < rows * (thread + 1) / team; row++) {
+            const int64_t i = row / inner / middle, j = row / inner % middle, k = row % inner;
+            memcpy(to + i * to_outer + j * to_middle + (first + k) * row_bytes,
+                   from + i * from_outer + j * from_middle + k * from_inner, row_bytes);
+        }
+    });
+}
+KEXP_EXPORT(copy_rows)
