@@ -13,6 +13,8 @@ class Block(nn.Module):
         self.linear, self.config = nn.Linear(8, 8), config
 
     def forward(self, x):
+        if self.config.flips is None:
+            return self.linear(x).flip(0)
         return self.linear(x).flip(-1) if self.config.flips else self.linear(x)
 
 
@@ -31,3 +33,12 @@ def test_each_value_gets_its_own_forward_in_inner_regions_too(accelerate):
     model[0].config = types.SimpleNamespace(flips=False)
     assert_close(model(x), wanted[False][0])
     assert handle.calls[""] == 4
+
+
+def test_a_setting_that_was_also_something_else_stays_guarded(accelerate):
+    model, x = Block(config := types.SimpleNamespace(flips=True)), torch.randn(2, 8)
+    values = (True, False, None)
+    calls = [lambda model, value=value: (setattr(config, "flips", value), model(x))[1] for value in values]
+    wanted, handle = [call(model) for call in calls], accelerate(model, *calls)
+    assert_close([call(model) for call in calls], wanted)
+    assert handle.calls[""] == 1

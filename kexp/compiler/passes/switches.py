@@ -13,6 +13,7 @@ from kexp.compiler.ir import Step
 def check_switches(traces: Sequence[Trace]) -> Sequence[Trace]:
     seen = {switch for trace in traces for switch in trace.switches.items()}
     flipped = {path for path, value in seen if (path, not value) in seen}
+    flipped -= {path for trace in traces for path in flipped if path in trace.guards and path not in trace.switches}
     checked = []
     for trace in traces:
         steps: list[Step] = []

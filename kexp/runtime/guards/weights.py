@@ -81,7 +81,7 @@ class WeightGuard:
 
 
 def _comparison(lines: list[memoryview], sampled: bytes, library: ctypes.CDLL | None) -> Callable[[], bool]:
-    """Return a test of whether the lines have changed. In C it reads a third of the memory, and no Python object."""
+    """Return a test of whether the lines have changed. In C it reads no Python object, each a cache miss."""
     if library is None or len(lines) < MIN_LINES:
         return lambda: b"".join(lines) != sampled
     spans = array.array(
