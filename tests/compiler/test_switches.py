@@ -14,7 +14,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         if self.config.flips is None:
-            return self.linear(x).flip(0)
+            return self.linear(x).roll(1)
         return self.linear(x).flip(-1) if self.config.flips else self.linear(x)
 
 
