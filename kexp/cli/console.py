@@ -75,6 +75,8 @@ def show_links(run: Run, lead: str = "", hint: str = "") -> None:
 
 
 def show_all_runs(run: Run) -> None:
+    if run.study_link:
+        say(f"Study: {run.study_link}")
     if run.table_link:
         say(f"All runs: {run.table_link}")
 

@@ -18,10 +18,12 @@ from omegaconf.errors import OmegaConfBaseException
 from kexp.cli.arguments import Arguments, complaint
 from kexp.cli.concealment import REDACTING_CALLBACK, concealed
 from kexp.cli.job import CANNOT_WRITE, Stopped, attempt, failed, prepare_process, save_json, stop_on_signals
-from kexp.cli.sweep import Job, Sweep
+from kexp.cli.sweep import Sweep
 from kexp.cli.usage import shadowed, usage
 from kexp.errors import KexpError
+from kexp.tracking import Store
 from kexp.tracking.credentials import without_secrets
+from kexp.tracking.sweep_page import Job
 from kexp.workflows.config.conversion import typed
 from kexp.workflows.config.defaults import CONF, default_keys
 from kexp.workflows.config.overrides import quoted
@@ -46,7 +48,7 @@ def launch(name: str, module: str) -> None:
     def job(composed: DictConfig) -> None:
         if HydraConfig.get().mode == hydra.types.RunMode.MULTIRUN:
             composed.tracking.sweep = composed.tracking.sweep or sweep.folder.name
-            sweep.run(_sweep_job(composed), partial(run, composed))
+            sweep.run(_sweep_job(composed), partial(run, composed), lambda: Store(**_resolved(composed)["tracking"]))
             return
         ending = attempt(partial(run, composed))
         statuses.append(ending.status)

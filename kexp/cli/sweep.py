@@ -21,22 +21,19 @@ from typing import Any
 
 from kexp.cli.console import say, show_table
 from kexp.cli.job import Ending, attempt, failed, save_json, stop_on_signals
+from kexp.errors import KexpError
 from kexp.files import write_whole
 from kexp.notation import ratio
 from kexp.records import Interval
 from kexp.tracking import Store
+from kexp.tracking.connection import connect
+from kexp.tracking.failures import Unreachable
+from kexp.tracking.pages import Page, publish
 from kexp.tracking.summary import caveat, outcome
+from kexp.tracking.sweep_page import Job, sweep_page, varied_keys
 
+PAGE = "sweep.html"
 _PR_SET_PDEATHSIG = 1
-
-
-@dataclass(frozen=True)
-class Job:
-    number: int
-    overrides: dict[str, str]
-    json: str | None
-    result: dict[str, Any] | None = None
-    error: str | None = "it has not finished"
 
 
 @dataclass(frozen=True)
@@ -47,9 +44,14 @@ class Sweep:
     def new() -> "Sweep":
         return Sweep(Store().root / "sweeps" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
 
-    def run(self, job: Job, work: Callable[[], dict[str, Any]]) -> None:
+    def run(self, job: Job, work: Callable[[], dict[str, Any]], store: Callable[[], Store]) -> None:
+        """`store` is called only in a job that has a result, whose configuration is therefore valid."""
+
         def finish(ending: Ending) -> None:
-            self._save(replace(job, result=ending.result, error=ending.error))
+            self._save(done := replace(job, result=ending.result, error=ending.error))
+            if ending.result and (own := store()).runs.exists():
+                with suppress(Unreachable, KexpError):  # its run has said so
+                    self._save(replace(done, link=publish(connect(own), self._page(), self.folder / PAGE)))
 
         say(f"\nJob {job.number}: {' '.join(map('='.join, job.overrides.items()))}", style="bold")
         self._save(job)
@@ -59,13 +61,12 @@ class Sweep:
 
     def conclude(self) -> list[int]:
         """Shows and saves the table, and returns the exit statuses that the jobs call for."""
-        jobs = [Job(**json.loads(path.read_bytes())) for path in self.folder.glob("jobs/[0-9]*.json")]
+        jobs = self._jobs()
         with suppress(OSError):
             (self.folder / "multirun.yaml").unlink()  # Hydra's copy of the config, which each run stores for itself
             self.folder.rmdir()  # if no job began
         if not jobs:
             return []
-        jobs.sort(key=lambda job: job.number)
         rows = _rows(jobs)
         say(f"\nSweep {self.folder.name}", style="bold")
         _show_rows(rows)
@@ -80,7 +81,18 @@ class Sweep:
         statuses = [save_json(path, found) for path, found in results.items() if path]
         _write_csv(self.folder / "results.csv", rows)
         say(f"Table: {self.folder / 'results.csv'}")
+        self._page().write(self.folder / PAGE)
+        say(f"Page: {self.folder / PAGE}")
+        if link := next((job.link for job in jobs if job.link), None):
+            say(f"In MLflow: {link}")
         return statuses + [Ending(job.result).status for job in jobs]
+
+    def _jobs(self) -> list[Job]:
+        jobs = (Job(**json.loads(path.read_bytes())) for path in self.folder.glob("jobs/[0-9]*.json"))
+        return sorted(jobs, key=lambda job: job.number)
+
+    def _page(self) -> Page:
+        return sweep_page(self.folder.name, self._jobs())
 
     def _save(self, job: Job) -> None:
         write_whole(self.folder / "jobs" / f"{job.number}.json", json.dumps(asdict(job)))
@@ -111,8 +123,7 @@ def _isolated(work: Callable[[], None]) -> int:
 
 def _rows(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     """One for each job, all with the same columns."""
-    keys = dict.fromkeys(key for job in jobs for key in job.overrides)
-    varied = [key for key in keys if len({job.overrides.get(key) for job in jobs}) > 1]
+    varied = varied_keys(jobs)
     speedups = [(job.result or {}).get("speedup") or {} for job in jobs]
     baselines = dict.fromkeys(name for speedup in speedups for name in speedup)
     rows = []

@@ -1,6 +1,5 @@
 """Connects to MLflow: lazily, quietly, and safely alongside other processes."""
 
-import json
 import os
 import shutil
 import sqlite3
@@ -14,6 +13,7 @@ from filelock import FileLock
 
 from kexp.errors import KexpError
 from kexp.files import drafting, write_whole
+from kexp.tracking import view
 from kexp.tracking.credentials import MASK, redacted
 from kexp.tracking.failures import RateLimited, Refused, Unreachable, diagnose
 from kexp.tracking.store import Store, sqlite_uri
@@ -40,16 +40,6 @@ _DATABASES = {"postgresql": "connect_timeout", "mysql": "connect_timeout", "mssq
 
 _LOCAL_UI = "http://127.0.0.1:5000"
 _TRAINING_VIEW = "workflowType=machine_learning"  # without it, a fresh browser gets the GenAI page and no runs
-_VIEW = "kexp"
-_COLUMNS = [
-    "tags.`decision`",
-    "metrics.`speedup/eager`",
-    "metrics.`speedup/compile`",
-    *(f"params.`{key}`" for key in ("op", "shape", "dtype", "device")),
-    "tags.`sweep`",
-]
-# The table loads 100 runs at a time. The filter leaves out the candidates, which would fill it after five commands.
-_VIEW_STATE = json.dumps({"selectedColumns": _COLUMNS, "searchFilter": "tags.command != ''"})
 
 
 @dataclass(frozen=True)
@@ -59,10 +49,11 @@ class Connection:
     experiment_id: str
 
     def table_link(self, origin: str | None = None) -> str:
-        return f"{self._runs_page(origin)}?{_TRAINING_VIEW}&viewStateShareKey={_VIEW}"
+        return f"{self._runs_page(origin)}?{_TRAINING_VIEW}&viewStateShareKey={view.NAME}"
 
-    def run_link(self, mlflow_id: str) -> str:
-        return f"{self._runs_page(None)}/{mlflow_id}?{_TRAINING_VIEW}"
+    def run_link(self, mlflow_id: str, artifact: str | None = None) -> str:
+        tab = f"/artifacts/{artifact}" if artifact else ""
+        return f"{self._runs_page(None)}/{mlflow_id}{tab}?{_TRAINING_VIEW}"
 
     def _runs_page(self, origin: str | None) -> str:
         if self.store.tracking_uri.startswith("databricks"):
@@ -201,6 +192,6 @@ def _open_experiment(store: Store) -> Connection:
             f"restore it:\nMLFLOW_TRACKING_URI={redacted(store.tracking_uri)} "
             f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
         )
-    if (view := f"mlflow.sharedViewState.{_VIEW}") not in experiment.tags:
-        client.set_experiment_tag(experiment.experiment_id, view, _VIEW_STATE)
+    if experiment.tags.get(view.TAG) != view.STATE:
+        client.set_experiment_tag(experiment.experiment_id, view.TAG, view.STATE)
     return Connection(store, client, experiment.experiment_id)

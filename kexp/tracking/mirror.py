@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp.records import Candidate, Decided, Proposed, ShapeResult, Trial, shape_text
-from kexp.tracking import metrics
+from kexp.tracking import glance, metrics
 from kexp.tracking.connection import Connection, reach
 from kexp.tracking.failures import Refused, Unreachable
 from kexp.tracking.folder import StoredRun
@@ -57,7 +57,8 @@ class Mirror:
             if isinstance(record, Proposed) and record.role == "candidate"
         }
         updates = _updates(records, candidates)
-        updates[None].points += [(name, value, 0) for name, value in metrics.figures(self.run.result)]
+        result = self.run.result or {}
+        updates[None].points += [(*figure, 0) for figure in (*glance.figures(result), *metrics.figures(result))]
         with self._ending_if_refused():
             if not self.describe():
                 return
@@ -174,6 +175,7 @@ def _updates(records: Sequence[Any], candidates: dict[str, Candidate]) -> dict[s
                 updates[sha256].points.append((f"budget_used/{shape_text(record.shape)}", record.budget_used, 0))
                 if sha256 not in faulted:  # passing at a later shape does not clear it
                     updates[sha256].tags |= {"status": record.status, "reason": record.reason}
+                    updates[sha256].tags["mlflow.runColor"] = glance.colour(record.status)
                 if record.status not in ("valid", "not_covered"):
                     faulted.add(sha256)
             case Decided(candidate=sha256) if sha256 in candidates:

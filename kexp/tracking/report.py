@@ -18,7 +18,7 @@ from kexp.files import write_whole
 from kexp.notation import duration, ratio
 from kexp.records import Candidate, Decided, Measured, Note, Proposed, Protocol, ShapeResult, Trial, shape_text
 from kexp.templating import templates
-from kexp.tracking import summary
+from kexp.tracking import glance, summary
 from kexp.tracking.folder import StoredRun
 
 _IMAGES = {".svg": "image/svg+xml", ".png": "image/png"}
@@ -51,6 +51,7 @@ def write_reports(run: StoredRun) -> None:
     """Write a finished run's summary, and then its report, whose presence marks both as done."""
     records = run.records()
     run.manifest.tags["mlflow.note.content"] = summary.summary(run, records)
+    run.manifest.tags |= glance.tags(run)
     run.save_manifest()
     write_whole(run.folder / "report.html", _render(run, records))
 

@@ -20,10 +20,12 @@ from kexp.tracking.failures import Refused, Unreachable
 from kexp.tracking.folder import RESULT_SCHEMA, Manifest, StoredRun
 from kexp.tracking.inputs import keep_inputs
 from kexp.tracking.mirror import Mirror
+from kexp.tracking.pages import publish
 from kexp.tracking.recovery import ownership, recover
 from kexp.tracking.report import write_reports
 from kexp.tracking.revision import revisions
 from kexp.tracking.store import Store
+from kexp.tracking.study_page import study_page
 from kexp.tracking.summary import outcome
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class Run(StoredRun):
         self._connection = connection  # None while MLflow is out of reach
         self._mirror: Mirror | None = None
         self._notes: list[str] = []
+        self.study_link: str | None = None  # of the page of its study, once it has ended
 
     @property
     def link(self) -> str:
@@ -106,6 +109,9 @@ class Run(StoredRun):
                 self._mirror = self._mirror or Mirror(self._connection, self)
                 self._mirror.push()
                 (self.store.pending / self.folder.name).unlink(missing_ok=True)
+        if self.command == "optimize" and (study := self.params.get("study")):
+            path = self.store.root / "studies" / f"{study}.html"
+            self.study_link = publish(self._connection, study_page(self.store, study), path) or path.as_uri()
 
     @contextmanager
     def _or_offline(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The Markdown on a run's page in MLflow. The page folds it after four lines, so the verdict comes first."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kexp.notation import ratio
@@ -15,24 +15,30 @@ _FIGURES = 20
 
 
 def summary(run: StoredRun, records: Sequence[Any]) -> str:
-    lines = [f"**{_text(headline(run))}** {_text(caveat(run.result or {}))}".rstrip(), ""]
-    if shapes := [record for record in records if isinstance(record, ShapeResult)]:
-        lines += ["| shape | decision | speedup | why | hypothesis |", "|---|---|---|---|---|"]
-        lines += [_row(*_cells(shape)) for shape in shapes]
-    elif figures := list(metrics.figures(run.result))[:_FIGURES]:
-        lines += ["| figure | value |", "|---|---|"]
-        lines += [_row(name, f"{value:.4g}") for name, value in figures]
-    footer = "\n\nThe artifact `report.html` has the evidence."
-    while len("\n".join(lines)) + len(footer) > _LIMIT and len(lines) > 1:
+    rows = [_cells(record) for record in records if isinstance(record, ShapeResult)]
+    figures = [{"figure": name, "value": f"{value:.4g}"} for name, value in metrics.figures(run.result)][:_FIGURES]
+    footer = "The artifact `report.html` has the evidence."
+    return markdown(headline(run), rows or figures, footer, caveat(run.result or {}))
+
+
+def markdown(lead: str, rows: Sequence[Mapping[str, str]], footer: str, remark: str = "") -> str:
+    """A bold line and a table, with as many of the rows as fit in a tag."""
+    lines = [f"**{_text(lead)}** {_text(remark)}".rstrip(), ""]
+    if rows:
+        lines += [_row(*rows[0]), "|---" * len(rows[0]) + "|", *(_row(*row.values()) for row in rows)]
+    while len("\n".join([*lines, "", footer])) > _LIMIT and len(lines) > 1:
         lines.pop()
-    return "\n".join(lines) + footer
+    return "\n".join([*lines, "", footer])
 
 
 def headline(run: StoredRun) -> str:
     manifest, result = run.manifest, run.result or {}
     if manifest.status != "FINISHED":
         return f"{manifest.status.capitalize()}: {manifest.tags.get('error', 'it did not run to its end')[:300]}"
-    detail = _speedup_text(_speedup(result)) or result.get("unreliable")
+    candidates = result.get("candidates", [])
+    if candidates and all(each.get("reason") and each["status"] != "valid" for each in candidates):
+        return f"{outcome(result).capitalize()}: " + "{name}, {status}: {reason:.300}".format_map(candidates[0])
+    detail = _speedup_text(speedups(result)) or result.get("unreliable")
     return outcome(result).capitalize() + (f": {detail}" if detail else "")
 
 
@@ -40,7 +46,7 @@ def caveat(result: dict[str, Any]) -> str:
     """Why a result is a promotion although one of its intervals holds 1, or ""."""
     if result.get("decision") != "promoted":
         return ""
-    return interval_caveat(["promoted", *(shape["decision"] for shape in result.get("shapes", []))], _speedup(result))
+    return interval_caveat(["promoted", *(shape["decision"] for shape in result.get("shapes", []))], speedups(result))
 
 
 def outcome(result: dict[str, Any]) -> str:
@@ -54,7 +60,7 @@ def outcome(result: dict[str, Any]) -> str:
     return ", ".join(sorted({candidate["status"] for candidate in result.get("candidates", [])})) or "finished"
 
 
-def _speedup(result: dict[str, Any]) -> dict[str, Interval]:
+def speedups(result: dict[str, Any]) -> dict[str, Interval]:
     return {name: Interval(**bounds) for name, bounds in (result.get("speedup") or {}).items() if bounds}
 
 
@@ -62,11 +68,12 @@ def _speedup_text(speedup: dict[str, Interval] | None) -> str:
     return ", ".join(f"{ratio(interval)} over {name}" for name, interval in (speedup or {}).items())
 
 
-def _cells(shape: ShapeResult) -> tuple[str, ...]:
+def _cells(shape: ShapeResult) -> dict[str, str]:
     held = {True: " It held.", False: " It did not hold.", None: ""}[shape.held]
     hypothesis = shape.hypothesis.statement[:300] + held
     why = ". ".join(filter(None, [shape.reason, interval_caveat([shape.decision], shape.speedup)]))
-    return shape_text(shape.shape), shape.decision, _speedup_text(shape.speedup), why, hypothesis
+    named = {"shape": shape_text(shape.shape), "decision": shape.decision}
+    return named | {"speedup": _speedup_text(shape.speedup), "why": why, "hypothesis": hypothesis}
 
 
 def _row(*cells: str) -> str:

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -17,6 +18,7 @@ from kexp.records import (
     Trial,
     Verdict,
 )
+from kexp.search.outcome import result_fields
 from kexp.tracking import Store, start_run
 
 
@@ -70,6 +72,28 @@ def record_search(search):
             for record in search:
                 run.add(record)
             run.finish({"decision": "promoted", "speedup": search[-1].speedup})
+        return run
+
+    return record
+
+
+@pytest.fixture
+def record_edit(search, markup):
+    """A run of a study, on one version of the user's kernel. Without a speedup, the kernel was wrong."""
+
+    def record(store, decision, speedup=None, spent=0):
+        kernel, shape = Candidate("file", "k.py", {"kernel.py": f"# {decision} {speedup}\n"}), search[-1].shape
+        result = ShapeResult(shape, decision, "by the gate", search[-1].hypothesis)
+        if speedup:
+            interval = Interval(speedup, speedup - 0.1, speedup + 0.1)
+            result = replace(result, best=kernel.sha256, speedup={"eager": interval}, time_ns={"candidate": 1e5})
+        trial = Trial(shape, kernel.sha256, "valid" if speedup else "wrong", markup)
+        records = [Proposed(shape, kernel), trial, search[6], result]
+        params = {"op": "sum", "shape": "8x64", "study": "mine", "gate": "sequential", "gate.alpha": 0.001}
+        with start_run(store, "optimize", "sum 8x64", {}, params) as run:
+            for each in records:
+                run.add(each)
+            run.finish(result_fields(records) | {"study": {"spent": spent}})
         return run
 
     return record

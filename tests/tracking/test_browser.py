@@ -29,7 +29,7 @@ def test_the_printed_links_show_the_table_the_summary_the_report_and_the_sources
 
         page.goto(table)
         expect(page.get_by_role("gridcell", name="promoted")).to_have_count(2)
-        for column in ("decision", "speedup/eager", "op", "shape", "dtype", "device"):
+        for column in ("verdict", "speedup/eager", "op", "shape", "dtype", "device"):
             expect(page.get_by_role("columnheader").get_by_text(column, exact=True)).to_be_visible()
 
         page.goto(f'http://127.0.0.1:{port}/#/compare-runs?runs=["{other.id}","{run.id}"]&experiments=["1"]')
@@ -51,3 +51,28 @@ def test_the_printed_links_show_the_table_the_summary_the_report_and_the_sources
         assert not dialogs
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_a_laptop_shows_each_verdict_and_speedup_without_scrolling_and_compares_the_speedup_first(store, record_edit):
+    from playwright.sync_api import expect, sync_playwright
+
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    runs = [record_edit(store, *edit) for edit in [("promoted", 2.0), ("rejected", None), ("rejected", 1.5, 1)]]
+    expect.set_options(timeout=PATIENCE_MS)
+    with viewer(store, port) as (table, _), sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for width in (1600, 1366):
+            page = browser.new_page(viewport={"width": width, "height": 768})  # with a profile of its own
+            page.set_default_timeout(PATIENCE_MS)
+            page.goto(table)
+            for text in ("promoted", "WRONG", "rejected", "2.00x [1.90, 2.10]"):
+                expect(page.get_by_role("gridcell", name=text, exact=True)).to_be_in_viewport(ratio=0.95)
+
+        page.goto(f"{table}&compareRunsMode=CHART")
+        expect(page.get_by_role("heading", name="speedup", exact=True).first).to_be_in_viewport()
+
+        page.goto(runs[-1].study_link.replace(":5000", f":{port}"))
+        page.reload()
+        expect(page.frame_locator("iframe").get_by_text("Alpha spent: 0.0005 of 0.001")).to_be_visible()
