@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from kexp import ops
 from kexp.bench import jobs
@@ -28,10 +28,11 @@ REPLICATES_PER_WORKER = 4  # a fork and its first page faults cost about as much
 class Subject(Protocol):
     """What is timed: an op or a model, at one size."""
 
-    report_span_s: ClassVar[float]  # the least time over which a report's replicates are spread
-
     @property
     def shape(self) -> Shape: ...
+
+    def is_quick_to_start(self, device: DeviceSpec, candidate: Candidate) -> bool:
+        """Whether a new process can time the candidate within a fraction of a second."""
 
     def is_slow(self, replicate: Replicate) -> bool:
         """Whether this replicate shows that a report should take as few as it can."""

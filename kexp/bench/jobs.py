@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import filelock
 import torch
@@ -158,11 +157,13 @@ class OpSubject:
     """An op at one shape, as the stages time it."""
 
     workload: Workload
-    report_span_s: ClassVar[float] = 5.0  # a shared host's load changes within seconds; the interval must include that
 
     @property
     def shape(self) -> Shape:
         return self.workload.shape
+
+    def is_quick_to_start(self, device: DeviceSpec, candidate: Candidate) -> bool:
+        return device.kind == "cpu" and candidate.family != "compile"
 
     def is_slow(self, replicate: Replicate) -> bool:
         return False

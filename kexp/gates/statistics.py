@@ -20,7 +20,7 @@ def log_speedup(replicate: Replicate, over: str = "incumbent", arm: str = "candi
 
 
 def time_ns(replicates: Sequence[Replicate], arm: str) -> float:
-    return median(median(replicate.timings[arm].samples_ns) for replicate in replicates)
+    return median(median(replicate.timings[arm].samples_ns) for replicate in replicates if arm in replicate.timings)
 
 
 def sign_test(wins: int, pairs: int) -> float:
@@ -46,7 +46,7 @@ def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str) -> Interv
 
     On a shared host, `speedup`'s interval from 11 such replicates contained the long-run median 71% of the time.
     """
-    ratios = [math.exp(log_speedup(replicate, over)) for replicate in replicates]
+    ratios = [math.exp(log_speedup(replicate, over)) for replicate in replicates if over in replicate.timings]
     return Interval(median(ratios), min(ratios), max(ratios))
 
 

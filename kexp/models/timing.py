@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -70,11 +70,13 @@ class ModelSubject:
 
     scenario: Scenario
     settings: ModelSettings
-    report_span_s: ClassVar[float] = 0  # its replicates take seconds anyway
 
     @property
     def shape(self) -> Shape:
         return self.scenario.shape
+
+    def is_quick_to_start(self, device: DeviceSpec, candidate: Candidate) -> bool:
+        return False
 
     def is_slow(self, replicate: Replicate) -> bool:
         return replicate.timings["eager"].samples_ns[0] * self.scenario.steps >= SLOW_RUN_NS

@@ -29,6 +29,10 @@ from kexp.search import checking, context, hypothesis
 from kexp.search.stages import ArmFailed, Stages, Steps
 from kexp.search.study import Study
 
+# A shared host's load changes within seconds, which an interval must include. Within these bounds a report takes a
+# second for each candidate, so that it stays in proportion to the search.
+REPORT_S = (5, 12)
+
 
 @dataclass(frozen=True)
 class SearchPlan:
@@ -154,7 +158,7 @@ class ShapeSearch:
 
         rivals = {"default": self.default} if self.default else {}
         arms = {"candidate": best, **baselines, **rivals}
-        replicates, speedup = yield from self.stages.report(arms)
+        replicates, speedup = yield from self.stages.report(arms, min(max(len(valid), REPORT_S[0]), REPORT_S[1]))
         arms = {name: arms[name] for name in replicates[0].timings}
         with self.stages.blame(arms):
             peaks = self.bench.run(jobs.peak_bytes, self.workload, arms)

@@ -33,6 +33,7 @@ Steps = Generator[Record, None, T]
 SCREEN_REPLICATES = 3  # per halving, so that one unlucky memory placement cannot eliminate the best
 FEWEST_REPLICATES = statistics.INTERVAL_VALUES  # a slow subject's report gets no more
 REPORT_REPLICATES = 11  # about twice the six independent ones that bound a median
+REPORT_WORKERS, REPORTS_PER_WORKER = statistics.INTERVAL_VALUES, 2  # a process has a bias of its own
 MAX_MEASUREMENTS = 3  # on a disturbed machine, try up to this multiple of the wanted number of replicates
 
 
@@ -93,34 +94,59 @@ class Stages:
                         arms = pending.pop(place)
                         yield [self._record("confirm", arms, each) for each in taken[place]], verdict
 
-    def report(self, arms: Arms) -> Steps[tuple[list[Replicate], dict[str, Interval]]]:
+    def report(self, arms: Arms, span_s: float = 0) -> Steps[tuple[list[Replicate], dict[str, Interval]]]:
         """New replicates, since those that won the decision are biased, and the speedup over each baseline.
 
-        A baseline that fails, other than eager, is left out.
+        They take `span_s` or longer. The first has every arm. A baseline that fails, other than eager, is left out.
         """
+        restarts = self.subject.is_quick_to_start(self.bench.device, arms["candidate"])
         try:
-            each_s = self.subject.report_span_s / REPORT_REPLICATES
-            replicates = yield from self.measure("report", arms, FEWEST_REPLICATES, each_s)
-            if not self.subject.is_slow(replicates[0]):
-                replicates += yield from self.measure("report", arms, REPORT_REPLICATES - FEWEST_REPLICATES, each_s)
+            replicates = yield from (self._from_many_workers if restarts else self._from_one_worker)(arms, span_s)
         except ArmFailed as failed:
             if failed.arm in ("candidate", "eager"):
                 raise
             yield Note(f"The baseline {failed.arm} is left out at {shape_text(self.subject.shape)}, since {failed}")
-            return (yield from self.report({name: arms[name] for name in arms if name != failed.arm}))
+            return (yield from self.report({name: arms[name] for name in arms if name != failed.arm}, span_s))
         if cause := next(filter(None, map(self.gate.disturbance, replicates)), None):
             yield Note(f"The reported times are doubtful: {cause}.")
         baselines = [name for name in arms if name != "candidate"]
         return replicates, {name: statistics.speedup_in_one_sitting(replicates, name) for name in baselines}
 
-    def measure(self, stage: Stage, arms: Arms, count: int, each_s: float = 0) -> Steps[list[Replicate]]:
-        """Return `count` undisturbed replicates from the warm worker, topped up with disturbed ones if necessary."""
+    def _from_one_worker(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
+        warm = self._warm(arms, span_s / REPORT_REPLICATES)
+        replicates = yield from self._undisturbed("report", arms, FEWEST_REPLICATES, warm)
+        if not self.subject.is_slow(replicates[0]):
+            replicates += yield from self._undisturbed("report", arms, REPORT_REPLICATES - FEWEST_REPLICATES, warm)
+        return replicates
+
+    def _from_many_workers(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
+        """Other baselines, such as torch.compile, take seconds to load, so the warm worker times them in between."""
+        confirmed = {name: arm for name, arm in arms.items() if name in ("candidate", "eager", "default")}
+        replicates: list[Replicate] = []
+        for _ in range(REPORT_WORKERS):
+            with self.bench.lasting(span_s / REPORT_WORKERS):
+                if confirmed != arms:
+                    replicates += yield from self.measure("report", arms, 1)
+                with closing(self.bench.replicates(self.subject, confirmed, self.rng)) as fresh:
+                    replicates += yield from self._undisturbed("report", confirmed, REPORTS_PER_WORKER, fresh)
+        return replicates
+
+    def measure(self, stage: Stage, arms: Arms, count: int) -> Steps[list[Replicate]]:
+        return self._undisturbed(stage, arms, count, self._warm(arms))
+
+    def _warm(self, arms: Arms, each_s: float = 0) -> Iterator[Replicate]:
+        while True:
+            with self.bench.lasting(each_s):
+                replicate = self.bench.warm_replicate(self.subject, arms, self.rng.getrandbits(32))
+            yield replicate
+
+    def _undisturbed(self, stage: Stage, arms: Arms, count: int, source: Iterator[Replicate]) -> Steps[list[Replicate]]:
+        """Return `count` undisturbed replicates, topped up with disturbed ones if necessary."""
         steady: list[Replicate] = []
         disturbed: list[Replicate] = []
         with self.blame(arms):
             while len(steady) < count and len(disturbed) < (MAX_MEASUREMENTS - 1) * count:
-                with self.bench.lasting(each_s):
-                    replicate = self.bench.warm_replicate(self.subject, arms, self.rng.getrandbits(32))
+                replicate = next(source)
                 (disturbed if self.gate.disturbance(replicate) else steady).append(replicate)
                 yield self._record(stage, arms, replicate)
         return (steady + disturbed)[:count]
