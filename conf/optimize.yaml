@@ -11,7 +11,7 @@ candidate: null  # your own kernel in place of kexp's: k.py, k.py:name, or a fol
 study: null  # a name under which the best kernel and the gate's alpha budget carry over between runs
 incumbent: eager  # what a candidate must beat at first; `default` is the kernel that a model gets with no search
 max_memory_rise: null  # 0.1 promotes nothing whose peak memory is more than 10% over eager's
-hypothesis:  # whatever is left null is derived from the op's counts
+hypothesis:  # whatever is left null is derived from a cost model
   kind: null  # compute, memory, dispatch or fusion
   statement: null
   predicted_speedup: null  # over eager

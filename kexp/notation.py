@@ -1,6 +1,6 @@
 """How times and speedups are written, alike on the terminal, in MLflow and in the report."""
 
-from kexp.records import Interval
+from kexp.records import Hypothesis, Interval
 
 
 def duration(time_ns: float) -> str:
@@ -12,3 +12,7 @@ def ratio(interval: Interval) -> str:
     # A stored result has null for a bound that too few replicates leave open.
     estimate, low, high = ("?" if value is None else f"{value:.2f}" for value in vars(interval).values())
     return f"{estimate}x [{low}, {high}]"
+
+
+def prediction(claim: Hypothesis) -> str:
+    return " to ".join(f"{speedup:.2f}x" for speedup in claim.predicted_range or [claim.predicted_speedup])

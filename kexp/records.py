@@ -60,6 +60,18 @@ class Hypothesis:
     statement: str
     predicted_speedup: float  # over eager
     derived: bool
+    limit: str | None = None  # what binds a good kernel, by the cost model: dispatch, memory or compute
+    predicted_range: tuple[float, float] | None = None  # of the speedup, unless the user predicted it
+    predicted_ns: dict[str, float] = field(default_factory=dict)  # each limit's part, the `candidate`'s sum, `eager`
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the measurements say where a hypothesis did not hold."""
+
+    points_to: str  # dispatch, memory, compute, allocation; or machine, if it changed; or model, if the kernel beat it
+    evidence: str
+    next: str  # what to try
 
 
 # What is tried
@@ -185,6 +197,8 @@ class Ceilings:
     call_ns: float  # of an eager op on one element
     probes: str  # native or torch
     contended: bool = False  # other work got in the way, so the true ceilings are higher
+    waking_ns: float = 0  # of an empty parallel region on a CPU
+    cache_bytes: tuple[int, ...] = ()  # that a CPU's threads have at each level, from L1 on
 
 
 @dataclass(frozen=True)
@@ -256,6 +270,7 @@ class ShapeResult:
     other_clocks_ns: dict[str, dict[str, float]] = field(default_factory=dict)  # by clock, then by arm
     p95_ns: dict[str, float] = field(default_factory=dict)  # by arm, where single calls were timed
     saved_bytes: dict[str, int] = field(default_factory=dict)  # by arm: the tensors that forward saves for backward
+    finding: Finding | None = None
 
 
 @dataclass(frozen=True)

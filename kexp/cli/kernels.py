@@ -6,7 +6,7 @@ from typing import Any
 
 from kexp.cli.console import COLOURS, Progress, say, show_all_runs, show_caveat, show_links, show_table
 from kexp.errors import KexpError
-from kexp.notation import duration, ratio
+from kexp.notation import duration, prediction, ratio
 from kexp.records import Proposed, Record, ShapeResult, Trial, shape_text
 from kexp.workflows.check import check, obstacle
 from kexp.workflows.config.schema import CheckConfig, OptimizeConfig
@@ -86,8 +86,10 @@ def show_results(records: Sequence[Record], fields: dict[str, Any]) -> None:
         outcome = {True: "held", False: "did not hold", None: "was not tested"}[result.held]
         say(
             f"Hypothesis ({claim.kind}{', derived' if claim.derived else ''}): {claim.statement} "
-            f"The predicted {claim.predicted_speedup:.2f}x {outcome}."
+            f"The predicted {prediction(claim)} {outcome}."
         )
+        if finding := result.finding:
+            say(f"The measurements point to: {finding.points_to}. {finding.evidence} Next: {finding.next}")
         say(f"{result.decision.capitalize()}: {speed}{result.reason}.", style=f"bold {COLOURS[result.decision]}")
         show_caveat(result)
 

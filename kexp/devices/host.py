@@ -122,6 +122,14 @@ def last_level_cache_bytes(threads: int) -> int:
     return sum(sorted((size for size, _ in caches), reverse=True)[:threads]) or USUAL_CACHE_BYTES
 
 
+def cache_levels_bytes(threads: int) -> tuple[int, ...]:
+    """How much data that many threads can keep at each level. Those below the last are taken to be a core's own."""
+    indices = sorted((CPUS / f"cpu{min(_cpus())}/cache").glob("index*"))
+    sizes = [_read(index / "size").strip() for index in indices if _read(index / "type").strip() != "Instruction"]
+    own = [threads * (int(size[:-1]) << 10) for size in sizes[:-1] if size.endswith("K")]
+    return (*own, last_level_cache_bytes(threads)) if own else ()
+
+
 @functools.cache
 def _largest_cache(folder: Path) -> tuple[int, str]:
     """Its size in bytes, and the CPUs that share it."""

@@ -23,6 +23,11 @@ def time_ns(replicates: Sequence[Replicate], arm: str) -> float:
     return median(median(replicate.timings[arm].samples_ns) for replicate in replicates if arm in replicate.timings)
 
 
+def faults_per_call(replicates: Sequence[Replicate], arm: str) -> float:
+    timings = (replicate.timings[arm] for replicate in replicates)
+    return median(timing.page_faults / (timing.calls * len(timing.samples_ns)) for timing in timings)
+
+
 def sign_test(wins: int, pairs: int) -> float:
     """The exact chance of that many wins or more from a fair coin."""
     return sum(math.comb(pairs, count) for count in range(wins, pairs + 1)) / 2**pairs

@@ -1,6 +1,7 @@
 """Context for a result: ceilings, and other clocks. They decide nothing, so a failure only yields a note."""
 
 import dataclasses
+import itertools
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from statistics import median
@@ -9,11 +10,15 @@ from kexp import devices
 from kexp.bench import roofline, second_opinions
 from kexp.bench.bench import Bench
 from kexp.bench.jobs import OpSubject
+from kexp.bench.roofline.cost import CostModel
+from kexp.bench.roofline.roof import working_set_bytes
+from kexp.bench.roofline.work import work_of
 from kexp.bench.stability import Disturbed
 from kexp.bench.worker import JobFailed
 from kexp.gates import statistics
 from kexp.gates.gate import disturbance
-from kexp.records import Candidate, Ceilings, Note, Record, Replicate, Roof, ShapeResult, Workload, shape_text
+from kexp.records import Candidate, Ceilings, Note, Record, Replicate, ShapeResult, Workload, shape_text
+from kexp.search import hypothesis
 from kexp.search.stages import MAX_MEASUREMENTS
 
 LAUNCH_BOUND = 1.2  # wall time over graph time
@@ -35,31 +40,40 @@ def measure_ceilings(
     return ceilings
 
 
-def current_roof(bench: Bench, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> Roof:
-    try:
-        return bench.run(roofline.roof_now, workload, ceilings, max_waiting_share)
-    except (JobFailed, Disturbed):
-        return roofline.roof_of(workload, ceilings, bench.device.cache)
+def cost_model(bench: Bench, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> CostModel:
+    """Under the ceilings as they are now, or as they were cached if the machine is disturbed."""
+    with suppress(JobFailed, Disturbed):
+        ceilings = bench.run(roofline.ceilings_now, workload, ceilings, max_waiting_share)
+    working_set = working_set_bytes(workload, ceilings, bench.device.cache)
+    threads = bench.device.threads if bench.device.kind == "cpu" else 1
+    return CostModel(work_of(workload), ceilings, workload.dtype, working_set, threads)
 
 
 def steady_times_ns(
-    bench: Bench, workload: Workload, arms: Mapping[str, Candidate], max_waiting_share: float
+    bench: Bench, workload: Workload, arms: Mapping[str, Candidate], max_waiting_share: float, count: int = 1
 ) -> dict[str, float] | None:
-    """Each arm's time in one undisturbed replicate. None also if an arm fails, which a later stage will report."""
+    """Each arm's time in up to `count` undisturbed replicates. None also if an arm fails, as a later stage will say."""
+    replicates = (bench.warm_replicate(OpSubject(workload), arms, seed) for seed in range(count + MAX_MEASUREMENTS - 1))
+    steady = (each for each in replicates if not disturbance(each.waiting_share, each.disturbances, max_waiting_share))
     with suppress(JobFailed):
-        for seed in range(MAX_MEASUREMENTS):
-            replicate = bench.warm_replicate(OpSubject(workload), arms, seed)
-            if not disturbance(replicate.waiting_share, replicate.disturbances, max_waiting_share):
-                return {arm: statistics.time_ns([replicate], arm) for arm in arms}
+        if kept := list(itertools.islice(steady, count)):
+            return {arm: statistics.time_ns(kept, arm) for arm in arms}
     return None
 
 
 def under_the_roof(
-    bench: Bench, result: ShapeResult, workload: Workload, ceilings: Ceilings | None, max_waiting_share: float
+    bench: Bench,
+    result: ShapeResult,
+    workload: Workload,
+    ceilings: Ceilings | None,
+    max_waiting_share: float,
+    faults_per_call: float,
 ) -> Generator[Record, None, ShapeResult]:
     if ceilings is None:
         return result
-    roof = current_roof(bench, workload, ceilings, max_waiting_share)
+    model = cost_model(bench, workload, ceilings, max_waiting_share)
+    finding = None if result.held else hypothesis.finding(result, model, faults_per_call)
+    roof = roofline.roof_of(workload, model.ceilings, bench.device.cache)
     if roofline.beats_the_roof(roof, roof.floor_ns / min(result.time_ns.values())):
         # The machine may have been briefly slower, as a VM often is. Measure again, and keep the highest roof.
         cached, ceilings = ceilings, (yield from measure_ceilings(bench, max_waiting_share, refresh=True)) or ceilings
@@ -72,7 +86,9 @@ def under_the_roof(
             f"The {arm} arm ran at {fractions[arm]:.0%} of the {roof.limit} ceiling, which was then measured again. "
             "Either it needs less work than the op's counts say, or it skips work while it is timed."
         )
-    return dataclasses.replace(result, roof=roof, ceiling_fraction=fractions, beats_ceiling=tuple(suspect))
+    return dataclasses.replace(
+        result, roof=roof, ceiling_fraction=fractions, beats_ceiling=tuple(suspect), finding=finding
+    )
 
 
 def other_clocks(

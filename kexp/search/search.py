@@ -9,6 +9,7 @@ from typing import Any
 from kexp import devices, ops
 from kexp.bench import jobs
 from kexp.bench.bench import Bench
+from kexp.bench.roofline.cost import CostModel
 from kexp.gates import Gate, statistics
 from kexp.kernels import BASELINES, FAMILIES
 from kexp.kernels.family import Request, Unfit
@@ -26,7 +27,7 @@ from kexp.records import (
     Workload,
 )
 from kexp.search import checking, context, hypothesis
-from kexp.search.stages import ArmFailed, Stages, Steps
+from kexp.search.stages import SCREEN_REPLICATES, ArmFailed, Stages, Steps
 from kexp.search.study import Study
 
 # A shared host's load changes within seconds, which an interval must include. Within these bounds a report takes a
@@ -56,6 +57,7 @@ class ShapeSearch:
     def __init__(self, plan: SearchPlan, bench: Bench, study: Study, workload: Workload) -> None:
         self.plan, self.bench, self.study, self.workload = plan, bench, study, workload
         self.shape = workload.shape
+        self.model: CostModel | None = None  # once there is a hypothesis
         self.default = None if self.shape in study.incumbents else plan.defaults.get(self.shape)
         # Each attempt in a study gets its own seeds.
         history = (study.spent, sorted(incumbent.sha256 for incumbent in study.incumbents.values()))
@@ -64,8 +66,8 @@ class ShapeSearch:
 
     def run(self) -> Iterator[Record]:
         baselines = yield from self.propose_baselines()
-        candidates = yield from self.propose()
         claim = self.hypothesise(baselines["eager"])
+        candidates = yield from self.propose()
         yield from checking.blind_spots(self.bench, self.workload, self.plan.seed)
         valid = yield from self.validate(candidates)
         if valid and (refusal := devices.timing_refusal(self.plan.device)):
@@ -89,13 +91,16 @@ class ShapeSearch:
         yield ShapeResult(self.shape, "rejected", "no candidate was valid" if candidates else "no family fits", claim)
 
     def hypothesise(self, eager: Candidate) -> Hypothesis:
-        roof = eager_ns = None
+        eager_ns = None
         if self.plan.ceilings:  # eager first: threads that have only just started may share a core, and halve the roof
             limit = self.plan.gate.max_waiting_share
-            eager_ns = (context.steady_times_ns(self.bench, self.workload, {"eager": eager}, limit) or {}).get("eager")
-            roof = context.current_roof(self.bench, self.workload, self.plan.ceilings, limit)
+            times_ns = context.steady_times_ns(self.bench, self.workload, {"eager": eager}, limit, SCREEN_REPLICATES)
+            eager_ns = times_ns["eager"] if times_ns else None
+            self.model = context.cost_model(self.bench, self.workload, self.plan.ceilings, limit)
         given = self.plan.hypothesis
-        derived = hypothesis.derive(self.workload, self.plan.gate.threshold, roof, eager_ns)
+        derived = hypothesis.derive(self.workload, self.plan.gate.threshold, self.model, eager_ns)
+        if "predicted_speedup" in given:
+            derived = dataclasses.replace(derived, predicted_range=None)
         return dataclasses.replace(derived, **given, derived=not given.keys() & {"statement", "predicted_speedup"})
 
     def propose_baselines(self) -> Steps[dict[str, Candidate]]:
@@ -122,14 +127,19 @@ class ShapeSearch:
         candidates: dict[str, Candidate] = {}
         for family, budget in self.plan.families.items():
             try:
-                request = Request(self.workload, self.plan.device, budget)
-                proposed = (yield from self.sample_own(budget)) if family == "file" else FAMILIES[family][0](request)
+                proposed = (yield from self.sample_own(budget)) if family == "file" else self.generate(family, budget)
                 candidates |= {candidate.sha256: candidate for candidate in proposed}
             except Unfit as unfit:
                 yield Note(f"The {family} family is left out: {unfit}")
         for candidate in candidates.values():
             yield Proposed(self.shape, candidate)
         return list(candidates.values())
+
+    def generate(self, family: str, budget: int) -> list[Candidate]:
+        """The family's likeliest candidates, among those that the cost model gives a chance."""
+        model = self.model if family == "cpp" else None  # the model knows no other family's parameters
+        pool = FAMILIES[family][0](Request(self.workload, self.plan.device, budget * (hypothesis.POOL if model else 1)))
+        return (hypothesis.worth_trying(pool, model) if model else pool)[:budget]
 
     def sample_own(self, budget: int) -> Steps[list[Candidate]]:
         own = list(self.plan.own[self.shape])
@@ -176,7 +186,7 @@ class ShapeSearch:
             claim,
             best.sha256,
             speedup,
-            held=speedup["eager"].estimate >= claim.predicted_speedup,
+            held=hypothesis.holds(claim, speedup["eager"].estimate),
             time_ns={arm: statistics.time_ns(replicates, arm) for arm in arms},
             peak_bytes=peaks,
             saved_bytes=saved,
@@ -185,8 +195,8 @@ class ShapeSearch:
             timer_overhead_ns=self.bench.run(jobs.timer_overhead_ns, self.workload),
             other_clocks_ns=(yield from context.other_clocks(self.bench, self.workload, arms, replicates)),
         )
-        limit = self.plan.gate.max_waiting_share
-        return (yield from context.under_the_roof(self.bench, result, self.workload, self.plan.ceilings, limit))
+        limit, faults = self.plan.gate.max_waiting_share, statistics.faults_per_call(replicates, "candidate")
+        return (yield from context.under_the_roof(self.bench, result, self.workload, self.plan.ceilings, limit, faults))
 
     def confirm(self, best: Candidate, eager: Candidate) -> Steps[Verdict]:
         incumbent = self.study.incumbents.get(self.shape, self.default or eager)

@@ -52,7 +52,7 @@ def tags(run: StoredRun) -> dict[str, str]:
 
 
 def figures(result: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """Of the fastest valid candidate, as geometric means over the shapes. The UI opens on the keys that sort first."""
+    """Of the fastest valid candidate, as geometric means over the shapes. `best` sorts before other keys."""
     for name, speedup in speedups(result).items():
         yield "best/speedup" if name == "eager" else f"best/speedup_over_{name}", speedup.estimate
     for key, field, scale in (("time_us", "time_ns", 1e-3), ("utilisation", "ceiling_fraction", 1)):

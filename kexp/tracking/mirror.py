@@ -58,7 +58,9 @@ class Mirror:
         }
         updates = _updates(records, candidates)
         result = self.run.result or {}
-        updates[None].points += [(*figure, 0) for figure in (*glance.figures(result), *metrics.figures(result))]
+        points = [(*figure, 0) for figure in (*glance.figures(result), *metrics.figures(result))] + updates[None].points
+        # The compare page lists metrics in the order in which they were logged, and opens on the first.
+        updates[None].points = sorted(points, key=lambda point: point[0].startswith("samples/"))
         with self._ending_if_refused():
             if not self.describe():
                 return

@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 
 from kexp.files import write_whole
-from kexp.notation import duration, ratio
+from kexp.notation import duration, prediction, ratio
 from kexp.records import Candidate, Decided, Measured, Note, Proposed, Protocol, ShapeResult, Trial, shape_text
 from kexp.templating import templates
 from kexp.tracking import glance, summary
@@ -133,7 +133,8 @@ def _axis_top(highest: float) -> float:
 @cache
 def _template() -> jinja2.Template:
     folder = Path(__file__).parent / "templates"
-    environment = templates(folder, duration=duration, ratio=ratio, shape=shape_text, axis_top=_axis_top)
+    notation: dict[str, Any] = {"duration": duration, "prediction": prediction, "ratio": ratio, "shape": shape_text}
+    environment = templates(folder, axis_top=_axis_top, **notation)
     return environment.get_template("report.html")
 
 

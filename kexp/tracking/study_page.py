@@ -37,7 +37,7 @@ def study_page(store: Store, name: str) -> Page:
                 "edit": glance.edit(result) or run.params.get("family", ""),
                 "verdict": verdict,
                 "over eager": ratio(speedup) if speedup else "",
-                "attempts spent": str(spent),
+                "charged": str(spent),
                 "why": _why(run, result)[:_WHY_LIMIT],
             }
         )
@@ -73,4 +73,4 @@ def _alpha_spent(attempts: int, params: dict[str, str]) -> str:
             share = attempts / int(params["gate.family_size"])
         case _:
             return "Its gate has no alpha budget."
-    return f"Alpha spent: {share * alpha:.2g} of {alpha:g}, in {attempts} attempts."
+    return f"Alpha spent: {share * alpha:.2g} of {alpha:g}; attempts charged: {attempts}."

@@ -24,7 +24,7 @@ STATE = json.dumps(
         # The table loads 100 runs at a time. The filter leaves out the candidates, which fill it after five commands.
         "searchFilter": "tags.command != ''",
         "compareRunCharts": [],
-        "compareRunSections": [{"uuid": name, "name": name, "display": True} for name in _SECTIONS],
+        "compareRunSections": [{"uuid": name, "name": name, "display": True, "columns": 2} for name in _SECTIONS],
         "isAccordionReordered": True,
     }
 )

@@ -7,7 +7,7 @@ import pytest
 
 from kexp import devices
 from kexp.bench import ncu, stability
-from kexp.bench.roofline import beats_the_roof, ceilings_of, measure, probes, roof_now, roof_of
+from kexp.bench.roofline import beats_the_roof, ceilings_now, ceilings_of, measure, probes, roof_of
 from kexp.devices.device import Conditions
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
@@ -38,12 +38,12 @@ def test_the_floor_is_set_by_the_slowest_ceiling(op, shape, cache, limit, floor_
 @pytest.mark.parametrize("cache", ["hot", "cold"])
 @pytest.mark.parametrize(("op", "shape"), [("gelu", (1, 8)), ("gelu", (100, 1000)), ("matmul", (500, 500, 500))])
 def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch, op, shape, cache):
-    halved = SimpleNamespace(read=lambda size: 50e9, copy=lambda size: 40e9, flops=lambda dtype: 5e10)
+    halved = SimpleNamespace(read=lambda size: 50e9, copy=lambda size: 40e9, flops=lambda dtype: 5e10, waking_ns=float)
     monkeypatch.setattr(measure, "_probes", lambda device, size: halved)
     monkeypatch.setattr(measure, "call_ns", lambda *arguments: 1000)
     cached = Ceilings((1 << 20,), (100e9,), (80e9,), {"float32": 1e11}, 500, "native")
     workload, context = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
-    now = roof_now(context, workload, cached, 1)
+    now = roof_of(workload, ceilings_now(context, workload, cached, 1), cache)
     assert now.floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
 
 
@@ -98,13 +98,15 @@ def test_a_disturbed_probe_is_repeated_and_never_returned_or_cached(monkeypatch,
         shares.append(0.5 if len(shares) in burst else 0.0)
         return nullcontext(Conditions(shares[-1]))
 
-    def rate(argument):
+    def rate(*arguments):
         return 1e9 if shares[-1] else 9e9
 
     monkeypatch.setattr(stability, "PAUSE_S", 0)
     monkeypatch.setattr(device, "watch", watch)
     monkeypatch.setattr(measure, "_one_call_ns", rate)
-    monkeypatch.setattr(measure, "_probes", lambda *_: SimpleNamespace(read=rate, copy=rate, flops=rate, name="native"))
+    monkeypatch.setattr(
+        measure, "_probes", lambda *_: SimpleNamespace(read=rate, copy=rate, flops=rate, waking_ns=rate, name="native")
+    )
     if len(burst) < 12:
         found = ceilings_of(SimpleNamespace(device=device), 0.15)
         assert {*found.read_bytes_per_s, *found.copy_bytes_per_s} == {9e9} and not found.contended

@@ -30,8 +30,8 @@ def test_the_hypothesis_and_the_result_are_stated_against_the_ceiling(run):
     result, _ = run(candidate_ns=125, eager_ns=500)
     assert result.ceiling_fraction == pytest.approx({"candidate": 0.8, "eager": 0.2})
     claim = result.hypothesis
-    assert (claim.kind, claim.predicted_speedup, result.held) == ("memory", pytest.approx(3.5), True)
-    assert "20% of the memory ceiling" in claim.statement
+    low, high = claim.predicted_range
+    assert claim.predicted_ns["eager"] == 500 and low < claim.predicted_speedup < high <= 1.5 * low
     assert result.beats_ceiling == ()
 
 
@@ -40,7 +40,14 @@ def test_a_time_that_beats_the_ceiling_is_flagged_after_measuring_it_again(run):
     assert result.beats_ceiling == ("candidate",)
     assert sum(isinstance(record, Ceilings) for record in records) == 2
     assert any("500% of the memory ceiling" in record.text for record in records if isinstance(record, Note))
-    assert "little is left" in result.hypothesis.statement
+    assert (result.held, result.finding.points_to) == (False, "model")
+
+
+def test_a_hypothesis_holds_inside_its_range_alone_and_else_says_what_to_try(run):
+    predicted_ns = run(candidate_ns=125, eager_ns=500)[0].hypothesis.predicted_ns["candidate"]
+    near, slow = (run(factor * predicted_ns, eager_ns=500)[0] for factor in (1.1, 3))
+    assert (near.held, near.finding, slow.held) == (True, None, False)
+    assert slow.finding.points_to == "compute" and "Vectorise" in slow.finding.next
 
 
 def test_a_second_opinion_that_fails_is_a_note_and_costs_no_other(run, monkeypatch):

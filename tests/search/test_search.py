@@ -1,15 +1,20 @@
 import json
+import random
 
 import pytest
 import torch
 
 from kexp import runtime
+from kexp.bench.bench import Bench
+from kexp.bench.jobs import OpSubject
+from kexp.bench.worker import Limits
 from kexp.gates import SequentialGate
 from kexp.kernels import BASELINES, FAMILIES
 from kexp.records import Candidate, Decided, DeviceSpec, Measured, Note, OpSpec, Proposed, Trial, Workload
 from kexp.search.bundling import write_bundle
 from kexp.search.outcome import result_fields
 from kexp.search.search import SearchPlan, search
+from kexp.search.stages import Stages
 from kexp.search.study import Study
 
 GATE = SequentialGate(0.01, 0.15, 0.5, alpha=0.001, give_up=0.03, max_replicates=150)
@@ -126,3 +131,17 @@ def test_a_search_against_the_default_kernel_reports_only_a_kernel_that_beats_it
         [shape] = result_fields(records)["shapes"]
         assert (shape["decision"], bool(shape["speedup"])) == (decision, decision == "promoted")
     assert shape["speedup"]["default"].estimate == pytest.approx(1.25)
+
+
+@pytest.mark.full
+def test_a_report_comes_from_several_processes_and_a_slow_baseline_stays_in_one(tmp_path):
+    arms = {"candidate": candidate("fast"), "eager": candidate("eager"), "compile": candidate("other")}
+    with Bench(DeviceSpec(), Limits()) as bench:
+        bench.attach(tmp_path, tmp_path / "workers.log")
+        for arm in arms.values():
+            (tmp_path / arm.sha256).mkdir()
+            (tmp_path / arm.sha256 / "kernel.py").write_text(arm.sources["kernel.py"])
+        steps = Stages(bench, GATE, OpSubject(SMALL), random.Random(0)).report(arms)
+        records = [record for record in steps if isinstance(record, Measured)]
+    workers = {name: {each.replicate.worker for each in records if name in each.arms} for name in arms}
+    assert {name: len(found) for name, found in workers.items()} == {"candidate": 7, "eager": 7, "compile": 1}

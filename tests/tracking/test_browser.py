@@ -71,7 +71,10 @@ def test_a_laptop_shows_each_verdict_and_speedup_without_scrolling_and_compares_
                 expect(page.get_by_role("gridcell", name=text, exact=True)).to_be_in_viewport(ratio=0.95)
 
         page.goto(f"{table}&compareRunsMode=CHART")
-        expect(page.get_by_role("heading", name="speedup", exact=True).first).to_be_in_viewport()
+        expect(page.get_by_text("best/speedup", exact=True).first).to_be_in_viewport()
+        page.goto(f'http://127.0.0.1:{port}/#/compare-runs?runs=["{runs[0].id}","{runs[2].id}"]&experiments=["1"]')
+        expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
+        expect(page.get_by_text("best/speedup", exact=True).first).to_be_in_viewport()
 
         page.goto(runs[-1].study_link.replace(":5000", f":{port}"))
         page.reload()

@@ -16,17 +16,18 @@ from kexp.bench.jobs import WorkerContext
 from kexp.bench.roofline.probes import NativeProbes, TorchProbes, call_ns
 from kexp.bench.roofline.roof import roof_of, working_set_bytes
 from kexp.bench.stability import Stability
+from kexp.devices import host
 from kexp.devices.device import Device
 from kexp.errors import KexpError
 from kexp.files import write_whole
 from kexp.ops import DTYPES
-from kexp.records import Ceilings, DeviceSpec, Roof, Workload
+from kexp.records import Ceilings, DeviceSpec, Workload
 from kexp.runtime import native
 
 SMALLEST_BYTES = 32 << 10
 LARGEST_BYTES = (256 << 20, 1 << 30)  # the last working set is eight times the cache, within these bounds
 CONTENDED_SHARE = 0.15  # of a probe's time spent waiting for a core; a command that allows more caches nothing
-CACHE_FORMAT = 2  # the first may hold a probe that was disturbed
+CACHE_FORMAT = 3  # earlier files lack a field, or may hold a probe that was disturbed
 IDENTITY = ("device_model", "gpu_memory_bytes", "driver")  # the environment fields that set the ceilings
 
 
@@ -46,26 +47,33 @@ def ceilings_of(context: WorkerContext, max_waiting_share: float, refresh: bool 
     return ceilings
 
 
-def roof_now(context: WorkerContext, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> Roof:
-    """Return the roofline with its limiting ceiling measured again: on a shared host it moves twofold in minutes.
+def ceilings_now(context: WorkerContext, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> Ceilings:
+    """Measure again those that matter to a workload: on a shared host they move twofold in minutes.
 
     Only the native probes can be trusted at one small size: PyTorch's would show the cost of their dispatch.
     """
-    device, steady = context.device, Stability(context.device, max_waiting_share).measure
-    roof = roof_of(workload, ceilings, device.spec.cache)
     if ceilings.probes != NativeProbes.name:
-        return roof
-    if roof.limit == "memory":
-        size = math.ceil(working_set_bytes(workload, ceilings, device.spec.cache) / SMALLEST_BYTES) * SMALLEST_BYTES
-        probes = _probes(device, size)
-        read, copy = (steady(probes.read, size),), (steady(probes.copy, size),)
-        now = dataclasses.replace(ceilings, working_set_bytes=(size,), read_bytes_per_s=read, copy_bytes_per_s=copy)
-    elif roof.limit == "compute":
-        peak = steady(_probes(device, 0).flops, DTYPES[workload.dtype])
-        now = dataclasses.replace(ceilings, flops_per_s={workload.dtype: peak})
-    else:
-        now = dataclasses.replace(ceilings, call_ns=steady(_one_call_ns, device))
-    return roof_of(workload, now, device.spec.cache)
+        return ceilings
+    device, steady = context.device, Stability(context.device, max_waiting_share).measure
+    working_set = working_set_bytes(workload, ceilings, device.spec.cache)
+    size = math.ceil(working_set / SMALLEST_BYTES) * SMALLEST_BYTES
+    probes, flops = _probes(device, size), ceilings.flops_per_s
+    if roof_of(workload, ceilings, device.spec.cache).limit == "compute":
+        flops = flops | {workload.dtype: steady(probes.flops, DTYPES[workload.dtype])}
+    rates = zip(ceilings.working_set_bytes, ceilings.read_bytes_per_s, ceilings.copy_bytes_per_s, strict=True)
+    own = (working_set, steady(probes.read, size), steady(probes.copy, size))
+    # A larger working set keeps its rates, but no longer vouches for this one.
+    larger = ((each, min(read, own[1]), min(copy, own[2])) for each, read, copy in rates if each > working_set)
+    sizes, read, copy = zip(own, *larger, strict=True)
+    return dataclasses.replace(
+        ceilings,
+        working_set_bytes=sizes,
+        read_bytes_per_s=read,
+        copy_bytes_per_s=copy,
+        flops_per_s=flops,
+        call_ns=steady(_one_call_ns, device),
+        waking_ns=steady(probes.waking_ns),
+    )
 
 
 def measure(device: Device, max_waiting_share: float) -> Ceilings:
@@ -77,8 +85,10 @@ def measure(device: Device, max_waiting_share: float) -> Ceilings:
     copy = tuple(stability.measure(probes.copy, size) for size in sizes)
     flops = {name: stability.measure(probes.flops, dtype) for name, dtype in DTYPES.items()}
     overhead_ns = stability.measure(_one_call_ns, device)
+    waking_ns = stability.measure(probes.waking_ns)
+    levels = host.cache_levels_bytes(device.spec.threads) if device.spec.kind == "cpu" else ()
     contended = stability.waiting_share > CONTENDED_SHARE
-    return Ceilings(sizes, read, copy, flops, overhead_ns, probes.name, contended)
+    return Ceilings(sizes, read, copy, flops, overhead_ns, probes.name, contended, waking_ns, levels)
 
 
 def _one_call_ns(device: Device) -> float:

@@ -60,6 +60,9 @@ class TorchProbes:
                 break
         return best
 
+    def waking_ns(self) -> float:
+        return 0
+
 
 class NativeProbes(TorchProbes):
     name = "native"
@@ -81,6 +84,11 @@ class NativeProbes(TorchProbes):
         per_repeat = products * self.library.flops_per_repeat() * self.device.spec.threads
         in_registers = per_repeat / self._repeat_ns(loop, trials=5 * TRIALS) * 1e9
         return max(in_registers, super().flops(dtype))  # only the library reaches a matrix unit, such as AMX
+
+    def waking_ns(self) -> float:
+        loop = native.function(self.library, "read_all")
+        alone, team = (call_ns(self.device, loop, 0, 0, 1, threads) for threads in (1, self.device.spec.threads))
+        return max(team - alone, 0)
 
     def _repeat_ns(self, name: str, *args: int, trials: int = TRIALS) -> float:
         loop = native.function(self.library, name)
