@@ -1,6 +1,7 @@
 """Paired effects and distribution-free intervals."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean, median
 
@@ -50,9 +51,13 @@ def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str) -> Interv
     """For replicates close in time, and so correlated: use their range, which needs only six to be independent.
 
     On a shared host, `speedup`'s interval from 11 such replicates contained the long-run median 71% of the time.
+    Where six processes gave two replicates each, no process is lost with the lowest and the highest, so those go.
     """
-    ratios = [math.exp(log_speedup(replicate, over)) for replicate in replicates if over in replicate.timings]
-    return Interval(median(ratios), min(ratios), max(ratios))
+    timed = [replicate for replicate in replicates if over in replicate.timings]
+    ratios = sorted(math.exp(log_speedup(replicate, over)) for replicate in timed)
+    repeating = sum(count > 1 for count in Counter(replicate.worker for replicate in timed).values())
+    trim = 1 if repeating >= INTERVAL_VALUES else 0
+    return Interval(median(ratios), ratios[trim], ratios[-1 - trim])
 
 
 def pooled(intervals: Sequence[Interval]) -> Interval:

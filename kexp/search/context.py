@@ -72,7 +72,7 @@ def under_the_roof(
     if ceilings is None:
         return result
     model = cost_model(bench, workload, ceilings, max_waiting_share)
-    finding = None if result.held else hypothesis.finding(result, model, faults_per_call)
+    finding = None if result.held or workload.backward else hypothesis.finding(result, model, faults_per_call)
     roof = roofline.roof_of(workload, model.ceilings, bench.device.cache)
     if roofline.beats_the_roof(roof, roof.floor_ns / min(result.time_ns.values())):
         # The machine may have been briefly slower, as a VM often is. Measure again, and keep the highest roof.

@@ -31,7 +31,7 @@ def derive(workload: Workload, threshold: float, model: CostModel | None, eager_
     if model is None or eager_ns is None:
         if passes > 1:
             return Hypothesis("fusion", fusion, passes, True)
-        statement = "There are no undisturbed times to predict from; a kernel that moves each byte once wins."
+        statement = "The cost model gives no prediction here; a kernel that moves each byte once wins."
         return Hypothesis("memory", statement, 1 + threshold, True)
     cost = model.best()
     predicted = eager_ns / cost.total_ns

@@ -41,8 +41,8 @@ def interval_caveat(decisions: Sequence[Decision], speedup: Mapping[str, Interva
     if rival in unclear:
         pooled_in = ", and it includes shapes that were not promoted" if set(decisions) != {"promoted"} else ""
         sentences.append(
-            f"The interval over {rival} does not show a gain by itself: it is the whole range of a few later "
-            f"replicates, which one slow replicate widens{pooled_in}. The gate decided on separate replicates."
+            f"The interval over {rival} does not show a gain by itself: it is the range of a few later "
+            f"replicates, which slow ones widen{pooled_in}. The gate decided on separate replicates."
         )
     if others := [name for name in unclear if name != rival]:
         sentences.append(f"No gain is shown over {' or '.join(others)}, which the gate does not decide against.")

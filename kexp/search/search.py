@@ -92,7 +92,8 @@ class ShapeSearch:
 
     def hypothesise(self, eager: Candidate) -> Hypothesis:
         eager_ns = None
-        if self.plan.ceilings:  # eager first: threads that have only just started may share a core, and halve the roof
+        if self.plan.ceilings and not self.workload.backward:  # the model does not know what autograd costs
+            # Eager first: threads that have only just started may share a core, and halve the ceilings.
             limit = self.plan.gate.max_waiting_share
             times_ns = context.steady_times_ns(self.bench, self.workload, {"eager": eager}, limit, SCREEN_REPLICATES)
             eager_ns = times_ns["eager"] if times_ns else None

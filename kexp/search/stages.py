@@ -126,7 +126,7 @@ class Stages:
         for _ in range(REPORT_WORKERS):
             with self.bench.lasting(span_s / REPORT_WORKERS):
                 if confirmed != arms:
-                    replicates += yield from self.measure("report", arms, 1)
+                    replicates += yield from self.measure("report", arms, REPORTS_PER_WORKER)
                 with closing(self.bench.replicates(self.subject, confirmed, self.rng)) as fresh:
                     replicates += yield from self._undisturbed("report", confirmed, REPORTS_PER_WORKER, fresh)
         return replicates

@@ -56,6 +56,6 @@ def figures(result: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for name, speedup in speedups(result).items():
         yield "best/speedup" if name == "eager" else f"best/speedup_over_{name}", speedup.estimate
     for key, field, scale in (("time_us", "time_ns", 1e-3), ("utilisation", "ceiling_fraction", 1)):
-        values = [(shape.get(field) or {}).get("candidate") for shape in result.get("shapes", [])]
+        values = [(shape.get(field) or {}).get("candidate", 0) for shape in result.get("shapes", [])]
         if values and all(values):
             yield f"best/{key}", scale * geometric_mean(values)

@@ -39,3 +39,11 @@ def test_a_reported_interval_holds_the_median_when_neighbouring_replicates_are_a
         interval = speedup_in_one_sitting(replicates, "eager")
         covered += interval.low <= 1 <= interval.high
     assert covered >= 950
+
+
+@pytest.mark.parametrize(("workers", "ends"), [(6, (2, 11)), (1, (1, 12))])
+def test_one_stray_replicate_widens_no_interval_that_six_processes_bound(workers, ends):
+    timings = [{"candidate": Timing((1.0,), 1), "eager": Timing((float(ns),), 1)} for ns in range(1, 13)]
+    replicates = [Replicate(0, each, worker=turn % workers) for turn, each in enumerate(timings)]
+    interval = speedup_in_one_sitting([*replicates, Replicate(0, {"candidate": Timing((1.0,), 1)})], "eager")
+    assert (interval.low, interval.high) == pytest.approx(ends)
