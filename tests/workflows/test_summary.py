@@ -31,7 +31,7 @@ def summary_of(*results, graph_breaks=()):
     ],
 )
 def test_a_promotion_beside_an_interval_that_holds_1_says_why_wherever_it_is_shown(result, explanation, capsys):
-    show_results([Proposed(result.shape, KERNEL), result])
+    show_results([Proposed(result.shape, KERNEL), result], {"checked": "the forward pass only"})
     of_an_op = capsys.readouterr().out
     show_result(Scenario(ModelSpec("tiny", {})), result)
     stored = " ".join(note.text for note in caveat_notes([result]))
