@@ -69,7 +69,7 @@ def attempt(job: Callable[[], dict[str, Any]]) -> Ending:
         if isinstance(error, OSError) and error.errno in CANNOT_WRITE:
             return failed(f"{error}. Check the free space and the permissions there.")
         traceback.print_exc()
-        return Ending(error=f"{type(error).__name__}: {error}")
+        return Ending(error=without_secrets(f"{type(error).__name__}: {error}"))
 
 
 def failed(message: str) -> Ending:

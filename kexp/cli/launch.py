@@ -27,6 +27,7 @@ from kexp.tracking.sweep_page import Job
 from kexp.workflows.config.conversion import typed
 from kexp.workflows.config.defaults import CONF, default_keys
 from kexp.workflows.config.overrides import quoted
+from kexp.workflows.config.schema import TrackingConfig
 
 
 def launch(name: str, module: str) -> None:
@@ -48,7 +49,7 @@ def launch(name: str, module: str) -> None:
     def job(composed: DictConfig) -> None:
         if HydraConfig.get().mode == hydra.types.RunMode.MULTIRUN:
             composed.tracking.sweep = composed.tracking.sweep or sweep.folder.name
-            sweep.run(_sweep_job(composed), partial(run, composed), lambda: Store(**_resolved(composed)["tracking"]))
+            sweep.run(_sweep_job(composed), partial(run, composed), partial(_store, composed))
             return
         ending = attempt(partial(run, composed))
         statuses.append(ending.status)
@@ -109,6 +110,10 @@ def _resolved(composed: DictConfig) -> Any:
         raise KexpError(
             f"Cannot work out {error.full_key}: {cause}. Give it a value; write \\${{ for a plain ${{."
         ) from None
+
+
+def _store(composed: DictConfig) -> Store:
+    return Store(**vars(typed(TrackingConfig, _resolved(composed)["tracking"])))
 
 
 def _sweep_job(composed: DictConfig) -> Job:

@@ -19,6 +19,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from kexp.cli.console import say, show_table
 from kexp.cli.job import Ending, attempt, failed, save_json, stop_on_signals
 from kexp.errors import KexpError
@@ -45,19 +47,20 @@ class Sweep:
         return Sweep(Store().root / "sweeps" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
 
     def run(self, job: Job, work: Callable[[], dict[str, Any]], store: Callable[[], Store]) -> None:
-        """`store` is called only in a job that has a result, whose configuration is therefore valid."""
+        """`store` gives the job's own, or raises if its configuration is at fault."""
 
         def finish(ending: Ending) -> None:
             self._save(done := replace(job, result=ending.result, error=ending.error))
-            if ending.result and (own := store()).runs.exists():
-                with suppress(Unreachable, KexpError):  # its run has said so
+            # The job has reported these errors itself. The lock keeps jobs that end together from making two pages.
+            with suppress(Unreachable, KexpError), FileLock(self.folder / ".lock"):
+                if (own := store()).runs.exists():
                     self._save(replace(done, link=publish(connect(own), self._page(), self.folder / PAGE)))
 
         say(f"\nJob {job.number}: {' '.join(map('='.join, job.overrides.items()))}", style="bold")
         self._save(job)
         if code := _isolated(lambda: finish(attempt(work))):
             cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            finish(failed(f"The job's process {cause}."))
+            _isolated(lambda: finish(failed(f"The job's process {cause}.")))  # no connection must outlive a fork
 
     def conclude(self) -> list[int]:
         """Shows and saves the table, and returns the exit statuses that the jobs call for."""

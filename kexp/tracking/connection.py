@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -36,7 +37,7 @@ QUIET = {
 _FIRST_CONTACT_S = 5
 _TRANSFER_S = 30
 _RATE_LIMIT_RETRIES = 5  # of each request; a minute in all, unless the server's Retry-After says otherwise
-_DATABASES = {"postgresql": "connect_timeout", "mysql": "connect_timeout", "mssql": "timeout"}  # with the driver's key
+_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 
 _LOCAL_UI = "http://127.0.0.1:5000"
 _TRAINING_VIEW = "workflowType=machine_learning"  # without it, a fresh browser gets the GenAI page and no runs
@@ -49,20 +50,22 @@ class Connection:
     experiment_id: str
 
     def table_link(self, origin: str | None = None) -> str:
-        return f"{self._runs_page(origin)}?{_TRAINING_VIEW}&viewStateShareKey={view.NAME}"
+        if self.store.is_databricks:
+            return self._experiment_page(origin)
+        return f"{self._experiment_page(origin)}/runs?{_TRAINING_VIEW}&viewStateShareKey={view.NAME}"
 
     def run_link(self, mlflow_id: str, artifact: str | None = None) -> str:
         tab = f"/artifacts/{artifact}" if artifact else ""
-        return f"{self._runs_page(None)}/{mlflow_id}{tab}?{_TRAINING_VIEW}"
+        return f"{self._experiment_page(None)}/runs/{mlflow_id}{tab}?{_TRAINING_VIEW}"
 
-    def _runs_page(self, origin: str | None) -> str:
-        if self.store.tracking_uri.startswith("databricks"):
+    def _experiment_page(self, origin: str | None) -> str:
+        if self.store.is_databricks:
             from mlflow.utils.databricks_utils import get_databricks_host_creds
 
             workspace = get_databricks_host_creds(self.store.tracking_uri).host.rstrip("/")
-            return f"{workspace}/ml/experiments/{self.experiment_id}/runs"
+            return f"{workspace}/ml/experiments/{self.experiment_id}"
         origin = origin or (self.store.destination.replace(f"{MASK}@", "") if self.store.is_server else _LOCAL_UI)
-        return f"{origin}/#/experiments/{self.experiment_id}/runs"
+        return f"{origin}/#/experiments/{self.experiment_id}"
 
 
 def connect(store: Store) -> Connection:
@@ -71,15 +74,15 @@ def connect(store: Store) -> Connection:
     if store.database:
         return _open_database(store, store.database)
     dialect = store.tracking_uri.partition("://")[0].partition("+")[0]
-    if not store.is_server and dialect not in _DATABASES:
+    if not store.is_server and dialect not in _DATABASE_PORTS:
         raise KexpError(
             f"{store.destination!r} is no tracking URI that kexp can use. Give http(s)://HOST:PORT, sqlite:///FILE "
             "or postgresql://..., or unset MLFLOW_TRACKING_URI."
         )
-    if dialect == "databricks" and not store.experiment.startswith("/"):
+    if store.is_databricks and not store.experiment.startswith("/"):
         raise KexpError("Databricks names an experiment by its path. Give tracking.experiment=/Users/NAME/kexp.")
-    if dialect in _DATABASES:
-        reach(store, lambda: _log_in(store.tracking_uri, _DATABASES[dialect]))
+    if dialect in _DATABASE_PORTS:
+        reach(store, lambda: _log_in(store.tracking_uri, _DATABASE_PORTS[dialect]))
     return reach(store, lambda: _open_experiment(store), _FIRST_CONTACT_S)
 
 
@@ -110,11 +113,13 @@ def _requests(store: Store, timeout_s: int, retries: int) -> Iterator[None]:
             del os.environ[name]
 
 
-def _log_in(uri: str, timeout_key: str) -> None:
+def _log_in(uri: str, usual_port: int) -> None:
     """MLflow would try a dead database, or a wrong password, for minutes."""
-    from sqlalchemy import NullPool, create_engine
+    from sqlalchemy import NullPool, create_engine, make_url
 
-    create_engine(uri, poolclass=NullPool, connect_args={timeout_key: _FIRST_CONTACT_S}).connect().close()
+    if (url := make_url(uri)).host:  # each driver has a name of its own for a time limit
+        socket.create_connection((url.host, url.port or usual_port), _FIRST_CONTACT_S).close()
+    create_engine(url, poolclass=NullPool).connect().close()
 
 
 def _open_database(store: Store, database: Path) -> Connection:

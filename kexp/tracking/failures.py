@@ -34,6 +34,7 @@ _PACKAGES = {
     "botocore": "boto3",
     "google": "google-cloud-storage",
     "azure": "azure-storage-blob azure-identity",
+    "psycopg": "psycopg psycopg-binary",
     "psycopg2": "psycopg2-binary",
     "MySQLdb": "mysqlclient",
 }

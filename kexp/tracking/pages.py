@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from kexp.files import write_whole
 from kexp.templating import templates
 from kexp.tracking import glance, summary
@@ -38,8 +36,7 @@ def publish(connection: Connection | None, page: Page, path: Path) -> str | None
     """Write the page to `path` and mirror it. Return its link in the UI; if there is none, a run has said why."""
     page.write(path)
     if connection:
-        # Under the lock, jobs that end together do not each make a run.
-        with suppress(Unreachable, Refused), FileLock(path.with_name(f".{path.name}.lock")):
+        with suppress(Unreachable, Refused):
             return connection.run_link(reach(connection.store, lambda: _mirror(connection, page, path)), path.name)
     return None
 

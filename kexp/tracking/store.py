@@ -47,7 +47,11 @@ class Store:
     @property
     def is_server(self) -> bool:
         """Whether MLflow is a service, which has its own UI and decides where artifacts go."""
-        return self.tracking_uri.startswith(("http://", "https://", "databricks"))
+        return self.is_databricks or self.tracking_uri.startswith(("http://", "https://"))
+
+    @property
+    def is_databricks(self) -> bool:
+        return self.tracking_uri.startswith("databricks")
 
     @property
     def destination(self) -> str:

@@ -37,7 +37,7 @@ def sweep_page(name: str, jobs: Sequence[Job]) -> Page:
         speedup = speedups(job.result or {}).get("eager")
         row = {"job": str(job.number), **{key: job.overrides.get(key, "") for key in keys}, "verdict": job.verdict}
         run = job.error or (job.result or {}).get("run_id", "")
-        rows.append(row | {"over eager": ratio(speedup) if speedup else "", "run": run})
+        rows.append(row | {"over eager": ratio(speedup) if speedup else "", "run or error": run})
     verdicts = [job.verdict for job in jobs]
     tally = ", ".join(f"{verdicts.count(each)} {each}" for each in dict.fromkeys(verdicts))
     charts = [_chart(jobs, key, keys) for key in keys] if any(row["over eager"] for row in rows) else []

@@ -16,6 +16,8 @@ def test_jobs_that_submitit_starts_together_take_turns_on_the_device(python, wor
     connection = connect(Store(workdir / "mlruns"))
     second, first = connection.client.search_runs([connection.experiment_id], "tags.sweep = 'nightly'")
     assert first.info.end_time <= second.info.start_time
+    [page] = connection.client.search_runs([connection.experiment_id], "tags.command = 'sweep'")
+    assert "1 failed" in page.data.tags["mlflow.note.content"] and page.data.tags["verdict"] == "3 runs"
     results = json.loads((workdir / "r.json").read_text())
     assert {result["run_id"] for result in results} == {first.info.run_id, second.info.run_id}
     assert {path.name for path in workdir.iterdir()} == {"mlruns", "r.json"}

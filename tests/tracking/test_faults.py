@@ -120,7 +120,7 @@ def test_new_stores_share_no_path(tmp_path, monkeypatch):
         assert all(str(folder) in experiment.artifact_location for experiment in experiments)
 
 
-@pytest.mark.parametrize("scheme", ["http", "postgresql+psycopg2"])
+@pytest.mark.parametrize("scheme", ["http", "postgresql"])
 def test_work_goes_on_without_the_server_and_is_not_sent_to_another_store(store, record_search, caplog, scheme):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
