@@ -36,13 +36,13 @@ def test_the_hypothesis_names_the_limit_that_binds_and_where_the_data_is(op, sha
 
 
 @pytest.mark.parametrize(
-    ("shape", "cache", "kept"),
-    [((1, 64), "hot", ["alone"]), ((256, 768), "hot", ["team"]), ((256, 768), "cold", ["team", "streaming"])],
+    ("shape", "kept"),
+    [((1, 64), ["alone"]), ((128, 768), ["alone", "team"]), ((4096, 1024), ["team", "streaming"])],
+    ids=["a call", "in L2", "in L3"],
 )
-def test_only_threads_and_stores_that_can_win_are_tried(shape, cache, kept):
-    workload, model = model_of("swiglu", shape)
-    ceilings = replace(CEILINGS, waking_ns=8000)
-    model = replace(model, ceilings=ceilings, working_set_bytes=working_set_bytes(workload, ceilings, cache))
+def test_only_threads_and_stores_that_can_win_are_tried(shape, kept):
+    _, model = model_of("softmax", shape)
+    model = replace(model, ceilings=replace(CEILINGS, waking_ns=4000, flops_per_s={"float32": 3e12}))
     variants = {"alone": {"threads": 1}, "team": {}, "streaming": {"stream": True}}
     candidates = [Candidate("cpp", name, {}, params=params) for name, params in variants.items()]
     assert [each.name for each in hypothesis.worth_trying(candidates, model)] == kept

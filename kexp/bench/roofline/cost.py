@@ -10,7 +10,7 @@ from kexp.records import Ceilings
 
 # What generated kernels reach. `scripts/benchmark hypothesis` tests these on a machine.
 CALL_COST, TENSOR_COST = 1.5, 0.8  # in eager ops on one element: Python's guards, and allocating the outputs
-MEMORY_SHARE, MEMORY_SHARE_WITH_REDUCTIONS = 0.95, 0.78
+MEMORY_SHARE, MEMORY_SHARE_WITH_REDUCTIONS = 1.0, 0.85
 GEMM_SHARE = 0.8
 VECTOR_SHARE = 0.8
 # The norm that combines memory and arithmetic time: 1 would add them, and infinity hide the shorter. After a reduction
@@ -56,13 +56,13 @@ class CostModel:
         sizes = (round(spill * self.working_set_bytes / share) for spill in (1, 2))
         rate = share * geometric_mean(bandwidth(ceilings, size, work.bytes_written / moved) for size in sizes)
         memory_s = (moved + work.packed_bytes) / rate
-        if stream:
-            memory_s = max(memory_s, 2 * work.bytes_written / ceilings.copy_bytes_per_s[-1])
         gemm_s = work.gemm_flops / ceilings.flops_per_s[self.dtype] / GEMM_SHARE
         vector_s = 2 * work.instructions / ceilings.flops_per_s["float32"] / VECTOR_SHARE  # a multiply-add is 2 FLOPs
         calls_ns = ceilings.call_ns * (CALL_COST * work.launches + TENSOR_COST * work.tensors)
         waking_ns = work.launches * ceilings.waking_ns if team > 1 else 0
         memory_s /= MEMORY_SHARE_WITH_REDUCTIONS if work.reduces else MEMORY_SHARE
+        if stream:  # the inputs may still come from a cache, so the writes can have all of main memory's bandwidth
+            memory_s = max(memory_s, work.bytes_written / ceilings.copy_bytes_per_s[-1])
         overlap = OVERLAP_WITH_REDUCTIONS if work.reduces else OVERLAP
         return Cost(calls_ns + waking_ns, memory_s * 1e9, (gemm_s + vector_s) / share * 1e9, overlap)
 

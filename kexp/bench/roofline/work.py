@@ -17,7 +17,7 @@ INSTRUCTIONS = {
     **{"div": 8, "sqrt": 12, "exp2": 8, "exp": 12, "expm1": 15, "normal_cdf": 17, "log": 22, "tanh": 28},
     **{"log1p": 32, "erf": 32},
 }
-ROW_INSTRUCTIONS = 500  # the idle slots while a reduction folds its lanes, and the next pass waits for it
+ROW_INSTRUCTIONS = 500  # the idle slots while a reduction folds its lanes, or while RoPE starts on a short row
 SCORE_INSTRUCTIONS = 16  # attention's maximum, exp2 and sum
 SILU_INSTRUCTIONS = 22
 
@@ -47,10 +47,10 @@ def work_of(workload: Workload) -> Work:
             tensors, reduces = len(plan.inputs) + len(plan.made), any(stage.program.reduces for stage in plan.stages)
             return Work(*moved, 0, _instructions(plan, shape), tensors, len(plan.stages), reduces)
         case Rope():
-            return Work(*moved, 0, counts.flops, 4)
+            return Work(*moved, 0, counts.flops + ROW_INSTRUCTIONS * math.prod(shape[:-1]), 4)
         case Attention():
             scores = counts.flops / (4 * shape[3])
-            return Work(*moved, counts.flops, SCORE_INSTRUCTIONS * scores, 4)
+            return Work(*moved, counts.flops, SCORE_INSTRUCTIONS * scores, 6)  # its strides count as two tensors
         case Gemm() | GemmChain():
             layers = (spec.chain if isinstance(spec, Gemm) else spec).layers
             m, n, k = math.prod(shape[:-2]), *shape[-2:]
