@@ -18,7 +18,8 @@ _REMEDIES = {
     "memory": "Move fewer bytes: fuse the passes and keep temporaries in the cache, or use a shorter dtype.",
     "compute": "Vectorise and unroll the inner loop, use cheaper forms of exp and division, or raise family.budget.",
     "allocation": "Reuse buffers in the kernel, or time it with device.allocator=retain.",
-    "machine": "Run it again when the machine is steady.",
+    "machine": "Run it again. If eager is again slower beside the kernel than alone, the kernel evicts its data from "
+    "the caches, so measure it in its model with `tune`.",
     "model": "The kernel beats the cost model, so little is left to gain. Measure it in its model with `tune`.",
 }
 
