@@ -15,7 +15,8 @@ POOL = 4  # times its budget that a family proposes, for the model to choose fro
 
 _REMEDIES = {
     "dispatch": "Time a larger shape, or fuse the op with its neighbours through `tune`, so that one call does more.",
-    "memory": "Move fewer bytes: fuse the passes and keep temporaries in the cache, or use a shorter dtype.",
+    "memory": "Move fewer bytes: fuse the passes into one, with no temporaries, or use a shorter dtype. If it makes one "
+    "pass already, check that it is vectorised and threaded.",
     "compute": "Vectorise and unroll the inner loop, use cheaper forms of exp and division, or raise family.budget.",
     "allocation": "Reuse buffers in the kernel, or time it with device.allocator=retain.",
     "machine": "Run it again. If eager is again slower beside the kernel than alone, the kernel evicts its data from "
@@ -89,4 +90,6 @@ def _cause(result: ShapeResult, model: CostModel, faults_per_call: float) -> tup
         return "dispatch", f"{took} The excess is of the order of a call from Python, {duration(cost.dispatch)}."
     if (peak := result.peak_bytes["candidate"]) > RANGE * model.work.bytes_written:
         return "memory", f"{took} It allocates {peak:,} bytes for {model.work.bytes_written:,} of output."
+    if cost.limit == "memory":
+        return "memory", f"{took} That is the time of {time_ns / cost.memory:.1f} passes over its data."
     return "compute", f"{took} Memory explains only {duration(cost.memory)}, and it allocates no temporaries."

@@ -47,7 +47,7 @@ def test_a_hypothesis_holds_inside_its_range_alone_and_else_says_what_to_try(run
     predicted_ns = run(candidate_ns=125, eager_ns=500)[0].hypothesis.predicted_ns["candidate"]
     near, slow = (run(factor * predicted_ns, eager_ns=500)[0] for factor in (1.1, 3))
     assert (near.held, near.finding, slow.held) == (True, None, False)
-    assert slow.finding.points_to == "compute" and "Vectorise" in slow.finding.next
+    assert slow.finding.points_to == "memory" and "passes over its data" in slow.finding.evidence
 
 
 def test_a_second_opinion_that_fails_is_a_note_and_costs_no_other(run, monkeypatch):
