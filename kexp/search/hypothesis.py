@@ -57,7 +57,7 @@ def derive(workload: Workload, threshold: float, model: CostModel | None, eager_
 def worth_trying(candidates: Sequence[Candidate], model: CostModel) -> list[Candidate]:
     """Leave out generated kernels whose threads or stores would be slower than another's, beyond the model's error."""
     times_ns = [
-        model.cost(each.params.get("threads"), each.params.get("stream", False)).total_ns for each in candidates
+        model.cost(each.params.get("threads") == 1, each.params.get("stream", False)).total_ns for each in candidates
     ]
     return [each for each, time_ns in zip(candidates, times_ns, strict=True) if time_ns <= RANGE * min(times_ns)]
 

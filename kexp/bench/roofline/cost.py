@@ -48,9 +48,9 @@ class CostModel:
     working_set_bytes: int
     threads: int
 
-    def cost(self, threads: int | None = None, stream: bool = False) -> Cost:
-        """With fewer `threads` than the device's, or with stores that bypass the caches."""
-        work, ceilings, team = self.work, self.ceilings, min(threads or self.threads, self.threads)
+    def cost(self, alone: bool = False, stream: bool = False) -> Cost:
+        """On one thread if `alone`, and with stores that bypass the caches if `stream`."""
+        work, ceilings, team = self.work, self.ceilings, 1 if alone else self.threads
         share, moved = team / self.threads, work.bytes_read + work.bytes_written
         # A probe has the cache to itself. A kernel that nearly fills one spills into the next.
         sizes = (round(spill * self.working_set_bytes / share) for spill in (1, 2))
@@ -67,7 +67,7 @@ class CostModel:
         return Cost(calls_ns + waking_ns, memory_s * 1e9, (gemm_s + vector_s) / share * 1e9, overlap)
 
     def best(self) -> Cost:
-        return min(self.cost(), self.cost(threads=1), key=lambda cost: cost.total_ns)
+        return min(self.cost(), self.cost(alone=True), key=lambda cost: cost.total_ns)
 
     @property
     def cache_level(self) -> str:

@@ -39,8 +39,8 @@ def work_of(workload: Workload) -> Work:
     moved = ((counts.elements_moved - counts.elements_written) * size, counts.elements_written * size)
     try:
         spec, shape = spec_of(workload)
-    except Unfit:  # a problem that kexp has no kernel for; its own counts are all that is known
-        return Work(*moved, counts.flops, 0, len(ops.load(workload.op).parameters) + 1)
+    except Unfit:
+        spec, shape = None, workload.shape
     match spec:
         case RowOp() | RowKernel():
             plan = spec.plan
@@ -58,7 +58,7 @@ def work_of(workload: Workload) -> Work:
             instructions = SILU_INSTRUCTIONS * m * n * sum(layer.epilogue is not None for layer in layers)
             packed = 0 if layers[0].constant else n * k * size
             return Work(*moved, counts.flops, instructions, 3 * launches, launches, packed_bytes=packed)
-    raise AssertionError(spec)
+    return Work(*moved, counts.flops, 0, len(ops.load(workload.op).parameters) + 1)  # only its own counts are known
 
 
 def _instructions(plan: Plan, lead: Shape) -> float:
