@@ -15,8 +15,8 @@ POOL = 4  # times its budget that a family proposes, for the model to choose fro
 
 _REMEDIES = {
     "dispatch": "Time a larger shape, or fuse the op with its neighbours through `tune`, so that one call does more.",
-    "memory": "Move fewer bytes: fuse the passes into one, with no temporaries, or use a shorter dtype. If it makes one "
-    "pass already, check that it is vectorised and threaded.",
+    "memory": "Move fewer bytes: fuse the passes into one, with no temporaries, or use a shorter dtype. If it makes "
+    "one pass already, check that it is vectorised and threaded.",
     "compute": "Vectorise and unroll the inner loop, use cheaper forms of exp and division, or raise family.budget.",
     "allocation": "Reuse buffers in the kernel, or time it with device.allocator=retain.",
     "machine": "Run it again. If eager is again slower beside the kernel than alone, the kernel evicts its data from "
