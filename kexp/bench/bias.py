@@ -19,7 +19,8 @@ STANDARD_ERRORS = 6
 LEAST_COLUMNS = 3
 # In units of the spacing at each value.
 LEAST_DRIFT = 0.35  # a directed rounding gives 0.5
-LEAST_VALUES = 64  # distinct ones; equal values all round the same way
+LEAST_VALUES = 32  # distinct ones; equal values all round the same way
+LEAST_ELEMENTS = 128  # where the rows are few
 CLEAR = 0.02  # nearer than this to a tie or to an exact value, the last bits of float32 decide the rounding
 WELL_CONDITIONED = 64  # the most tolerance at which an element's own rounding still shows
 
@@ -73,7 +74,7 @@ def check_rounding(got: torch.Tensor, answer: Answer, label: str = "its output")
             is_sure = abs(drift) > STANDARD_ERRORS * float(drifts.std()) / math.sqrt(len(drifts))
         else:  # a row's rounded factor also shifts it, but never puts every element on the next number to one side
             errors = ((ours - wanted) * sign / spacing)[clear] * math.copysign(1, drift)
-            is_sure = len(errors) >= 2 * LEAST_VALUES and bool(((errors > 0) & (errors < 1)).all())
+            is_sure = len(errors) >= LEAST_ELEMENTS and bool(((errors > 0) & (errors < 1)).all())
         if is_sure and min(abs(drift), abs(drift - float(eagers.mean()))) > LEAST_DRIFT:
             raise Wrong(
                 "rounding",

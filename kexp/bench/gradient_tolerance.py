@@ -26,6 +26,8 @@ from kexp.user.problem.variations import is_continuous
 NUDGE = 2.0**-22  # about float32's own rounding, so that a row far from zero still responds linearly
 SMALL = 1 << 16  # elements, under which perturbations are repeated: a row with few terms can hide one by luck
 REPEATS = 4
+LONE_TERMS = 1e3  # times the upstream gradient: what cancels exactly, and so unseen, in the norm of one element
+NARROW = 16  # elements, under which a whole row's gradient is often small by luck
 LEAST_ULPS = 16  # of float32: backward repeats the roundings of forward, and a derivative has more steps
 
 
@@ -41,20 +43,26 @@ def gradient_answers(
     with np.errstate(all="ignore"), sdpa_kernel(SDPBackend.MATH):  # the fused one loses a row hidden by a finite mask
         references = in_float64(differentiate, *exact)
         scales = _scales(differentiate, exact, count, references, _ordinary(workload, case), dtype, has_layers)
+        if op.gradient_terms:
+            terms = op.gradient_terms(*exact)
+            scales = [
+                scale + np.nan_to_num(terms.get(op.parameters[place], 0))
+                for scale, place in zip(scales, places, strict=True)
+            ]
         leeways = leeway(differentiate, exact, references, dtype, kinks=True) if isinstance(op, ProblemOp) else None
     eagers = [x.cpu() for x in _differentiating(op.baseline, count, places)(*arguments, *upstreams)]
     careful = op.careful and _differentiating(op.careful, count, places)
     yardsticks = [x.cpu() for x in careful(*arguments, *upstreams)] if careful and dtype.itemsize == 2 else eagers
 
     largest = max(arguments[place].numel() for place in gradients.trained(op, arguments))
-    terms = dataclasses.replace(case, values="constant") if case.upstream in gradients.ONE_SIDED_UPSTREAMS else case
+    summands = dataclasses.replace(case, values="constant") if case.upstream in gradients.ONE_SIDED_UPSTREAMS else case
     found = []
     for index, (reference, scale, eager) in enumerate(zip(references, scales, eagers, strict=True)):
         wanted = torch.from_numpy(np.require(reference, np.float64, ["C", "W"]))
         summed = max(op.summed(case.shape), largest // max(eager.numel(), 1))
         layered = isinstance(op, ProblemOp) and dtype.itemsize == 2
         yardstick = yardsticks[index].to(dtype) if case.float32 else yardsticks[index]
-        allowed = allowed_error(wanted, scale, yardstick, max(loop_ulps(terms, summed), LEAST_ULPS), layered)
+        allowed = allowed_error(wanted, scale, yardstick, max(loop_ulps(summands, summed), LEAST_ULPS), layered)
         if leeways:  # a kernel may cross any few of the kinks that were crossed together
             allowed = allowed + 2 * torch.from_numpy(row_peak(leeways[index])).view(np.shape(scale) * bool(eager.dim()))
         # Formulas differ in how far NaN spreads within a row, and agree that it stays there.
@@ -110,17 +118,25 @@ def _scales(
 
     def response(function: Callable[..., Arguments]) -> list[np.ndarray]:
         runs = [attempt(function, exact) for _ in range(REPEATS if max(map(np.size, references)) < SMALL else 1)]
-        return [np.max([row_peak(run[i] - wanted) for run in runs], 0) / NUDGE for i, wanted in enumerate(references)]
+        moved = (np.max([row_peak(run[i] - wanted) for run in runs], 0) for i, wanted in enumerate(references))
+        return [by_row / NUDGE for by_row in moved]
 
     peaks = list(map(row_peak, references))
     usual = peaks if ordinary is None else list(map(row_peak, attempt(differentiate, (*ordinary, *exact[count:]))))
-    # In a row of one element, a normalisation's terms cancel exactly, whatever the input.
-    upstream = max(float(np.abs(x).max(initial=0)) for x in exact[count:] if x is not None)
-    usual = [size if size.any() else size + upstream for size in usual]
-    # A half-precision kernel may round each term before it sums them. Between layers it may also save rounded results,
-    # as FlashAttention does its output.
+    # A half-precision kernel may round each term before it sums them. Between layers it may also save rounded results.
     if dtype.itemsize == 2:
         peaks = list(map(np.maximum, peaks, response(with_saved_nudged_too if has_layers else with_upstreams_nudged)))
+    width = exact[0].shape[-1] if not has_layers else NARROW
+    if dtype.itemsize == 2 and (has_layers or width < NARROW):
+        peaks = list(map(_at_least_typical, peaks))
+    if width == 1:
+        upstream = max(float(np.abs(x).max(initial=0)) for x in exact[count:] if x is not None)
+        peaks = [peak + LONE_TERMS * upstream for peak in peaks]
     precision = FLOAT32_ULP / torch.finfo(dtype).eps
     parts = zip(peaks, response(with_all_nudged), usual, strict=True)
-    return [peak + precision * (cancelled + size) for peak, cancelled, size in parts]
+    return [peak + precision * (_at_least_typical(moved) + _at_least_typical(size)) for peak, moved, size in parts]
+
+
+def _at_least_typical(by_row: np.ndarray) -> np.ndarray:
+    """In a row that a few terms dominate, they can cancel by luck, while their rounding errors do not."""
+    return np.maximum(by_row, np.median(by_row)) if by_row.size else by_row

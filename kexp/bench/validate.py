@@ -20,9 +20,11 @@ from kexp.bench.gradients import Step, check_sequence, check_step
 from kexp.bench.tolerance import Answer, Wrong, answers
 from kexp.devices import host
 from kexp.devices.device import Device
+from kexp.errors import KexpError
 from kexp.ops import gradients
 from kexp.ops.cases import OVERSIZE
 from kexp.ops.op import Arguments
+from kexp.ops.random_cases import find_case, reshaped, smaller_shapes
 from kexp.records import Case, Failure, Trial, Workload, shape_text
 from kexp.runtime.kernel import Kernel
 
@@ -31,6 +33,7 @@ from kexp.runtime.kernel import Kernel
 MANY_CALLS = {"quick": (2100, 1.0), "full": (66_000, 30.0)}
 FIRST_RUN = 8  # of those calls, on the same values
 CALLS_PER_STEP = 20  # a training step is checked in full, so there are this many times fewer
+SHRINKING_STEPS = 400
 PREPARING = "preparing "  # starts the mark while kexp computes a case's reference, when no kernel runs
 
 
@@ -89,7 +92,9 @@ class Validator:
                 mark(describe(case))
                 calls += self._check_sequence(kernel, first, case, many=not calls)
                 settings.check_unchanged(before)
-        except Wrong as fault:
+        except Wrong as found:
+            shrinks = self.workload.level == "full" and not only and case not in covered
+            case, fault = self._shrunk(kernel, case, found, covered) if shrinks else (case, found)
             failure = Failure(fault.kind, fault.message, case)
             return Trial(shape, sha256, fault.status, f"{describe(case)}: {fault.message}", failure, len(covered))
         timed = [case for case in covered if self._is_timed(case) and bool(case.upstream) == self.workload.backward]
@@ -103,8 +108,35 @@ class Validator:
 
     def _replayed(self, name: str) -> list[Case]:
         """Return the named case, preceded by the first similar one, which a stateful kernel needs to fail again."""
-        place = [case.name for case in self.cases].index(name)
-        return [*[case for case in self.cases[:place] if _alike(case, self.cases[place])][:1], self.cases[place]]
+        named = find_case(self.cases, name)
+        assert named is not None
+        earlier = self.cases[: self.cases.index(named)] if named in self.cases else []
+        return [*[case for case in earlier if _alike(case, named)][:1], named]
+
+    def _shrunk(self, kernel: Kernel, case: Case, fault: Wrong, passed: Sequence[Case]) -> tuple[Case, Wrong]:
+        """The smallest shape found at which the case still fails in the same way."""
+
+        def fault_at(other: Case) -> Wrong | None:
+            try:
+                expected = self._expect(other)
+            except (KexpError, RuntimeError):  # the op is not defined there
+                return None
+            try:
+                self._check_case(kernel, expected, ())
+            except Wrong as found:
+                return found if found.kind == fault.kind else None
+            return None
+
+        is_fixed = case.values == "saved" or case.name.endswith(OVERSIZE) or not ops.takes_any_shape(self.workload)
+        if is_fixed or fault.status != "wrong" or any(map(fault_at, passed[:1])):  # or it now fails on any call
+            return case, fault
+        shapes = smaller_shapes(self.op, case.shape)
+        for _ in range(SHRINKING_STEPS):
+            if (shape := next(shapes, None)) is None:
+                break
+            if found := fault_at(smaller := reshaped(case, shape)):
+                case, fault, shapes = smaller, found, smaller_shapes(self.op, shape)
+        return case, fault
 
     def _is_timed(self, case: Case) -> bool:
         return (

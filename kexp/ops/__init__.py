@@ -10,14 +10,16 @@ import torch
 
 from kexp.errors import KexpError
 from kexp.ops import gradients
-from kexp.ops.cases import slow_cases
+from kexp.ops.cases import remainder_cases, slow_cases
 from kexp.ops.inputs import Sampler, place
 from kexp.ops.op import Arguments, Counts, Op
 from kexp.ops.op import as_tuple as as_tuple
+from kexp.ops.random_cases import random_cases
 from kexp.ops.saved import read_arguments
 from kexp.records import Candidate, Case, OpSpec, Workload
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+REMAINDERS = {"quick": 16, "full": 64}  # the rows of the tallest tile whose every remainder is tried
 
 
 def load(spec: OpSpec) -> Op:
@@ -64,15 +66,23 @@ def timed_case(workload: Workload, seed: int = 0) -> Case:
     return Case("timed", workload.shape, seed=seed)
 
 
+def takes_any_shape(workload: Workload) -> bool:
+    return workload.op.name not in ("file", "fused")
+
+
 def all_cases(workload: Workload, seed: int = 0) -> list[Case]:
     """Every case of the op. Each has a seed of its own that follows from its name, so it can be replayed alone."""
     listed = load(workload.op).cases(workload.shape) + ([timed_case(workload)] if workload.op.inputs else [])
     listed = [case for case in listed if not (case.float32 and workload.dtype == "float32")]
     listed += [case for name in workload.varying for case in _definition(workload.op).resized_cases(name)]
+    again = [case for case in listed if case.values != "saved"]
+    if takes_any_shape(workload):
+        listed += remainder_cases(load(workload.op), workload.shape, REMAINDERS[workload.level])
     if workload.level == "full":
-        again = [case for case in listed if case.values != "saved"]
         listed += [dataclasses.replace(case, name=f"{case.name}_seed{count}") for count in (2, 3) for case in again]
-        listed += [] if workload.op.name in ("file", "fused") else slow_cases(load(workload.op), workload.shape)
+        if takes_any_shape(workload):
+            op = load(workload.op)
+            listed += random_cases(op, workload, again, seed) + slow_cases(op, workload.shape)
     listed += _gradient_cases(workload, listed) if workload.backward else []
     return [dataclasses.replace(case, seed=zlib.crc32(f"{seed} {case.name}".encode())) for case in listed]
 

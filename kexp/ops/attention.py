@@ -37,9 +37,7 @@ def _for_each_head(shared: np.ndarray, q: np.ndarray) -> np.ndarray:
     return np.repeat(shared, q.shape[-3] // shared.shape[-3], axis=-3)
 
 
-def reference(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, is_causal: bool, scale: float | None
-) -> np.ndarray:
+def _weights(q: np.ndarray, k: np.ndarray, mask: np.ndarray | None, is_causal: bool, scale: float | None) -> np.ndarray:
     scores = q * (q.shape[-1] ** -0.5 if scale is None else scale) @ _for_each_head(k, q).swapaxes(-1, -2)
     if mask is not None:
         scores += np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
@@ -49,7 +47,25 @@ def reference(
     sees_nothing = peak == -np.inf
     scores -= np.where(sees_nothing, 0, peak)
     weights = np.exp(scores, out=scores)
-    return weights @ _for_each_head(v, q) / np.where(sees_nothing, 1, weights.sum(-1, keepdims=True))
+    weights /= np.where(sees_nothing, 1, weights.sum(-1, keepdims=True))
+    return weights
+
+
+def reference(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, is_causal: bool, scale: float | None
+) -> np.ndarray:
+    return _weights(q, k, mask, is_causal, scale) @ _for_each_head(v, q)
+
+
+def gradient_terms(*values: Any) -> dict[str, np.ndarray]:
+    """FlashAttention subtracts sum(upstream * out) from each score's gradient, and takes `out` as it was rounded."""
+    q, k, v, mask, is_causal, scale, upstream = values
+    weights = _weights(q, k, mask, is_causal, scale)
+    subtracted = np.linalg.norm(upstream * (weights @ _for_each_head(v, q)), axis=-1, keepdims=True)
+    subtracted *= abs(scale or q.shape[-1] ** -0.5)
+    squares = np.square(weights).swapaxes(-1, -2) @ np.square(subtracted * row_peak(q))
+    by_key = np.sqrt(squares.reshape(*k.shape[:-2], q.shape[-3] // k.shape[-3], k.shape[-2], 1).sum(-3))
+    return {"q": subtracted * row_peak(weights @ _for_each_head(k, q)), "k": by_key}
 
 
 def error_scale(arguments: Arguments, outputs: Sequence[np.ndarray], precision: float) -> list[np.ndarray]:
@@ -178,4 +194,5 @@ OP = Op(
     summed=lambda shape: 1,  # the scale already grows with the length of the sums
     axes="BxHxSxD",
     frozen=("mask",),
+    gradient_terms=gradient_terms,
 )

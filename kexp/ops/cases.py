@@ -18,13 +18,27 @@ def timed_cases(shape: Shape) -> list[Case]:
 
 def slow_cases(op: Op, shape: Shape) -> list[Case]:
     """What `level=full` adds for a built-in op: a batch past CUDA's 65,535 blocks, and sizes at which offsets wrap."""
-    # The other axes stay short, and the options plain, so that the work grows with the batch alone.
-    middle, options = ([min(size, 4) for size in shape[1:-1]], op.cases(shape)[0].options) if op.axes else ([], {})
     return [
-        Case("many_rows", (66_001, *middle, 6), "shifted", options=options),
-        *([] if op.axes else [Case("wide_rows", (3, 2**18 + 3))]),
-        Case(OVERSIZE, (7, *middle, shape[-1]), options=options),
+        batch_case(op, shape, "many_rows", 66_001, 6, "shifted"),
+        batch_case(op, shape, "wide_rows", 3, 2**17 + 2 if op.axes else 2**18 + 3),
+        batch_case(op, shape, OVERSIZE, 7, shape[-1]),
     ]
+
+
+def batch_case(op: Op, shape: Shape, name: str, batch: int, width: int, values: str = "normal") -> Case:
+    """The other axes stay short, and the options plain, so that the work grows with these two sizes alone."""
+    middle, options = ([min(size, 4) for size in shape[1:-1]], op.cases(shape)[0].options) if op.axes else ([], {})
+    return Case(name, (batch, *middle, width), values, options=options)
+
+
+def remainder_cases(op: Op, shape: Shape, most: int) -> list[Case]:
+    """Every number of rows up to `most`, since a tile of rows may have code of its own for each remainder."""
+    options, width = op.cases(shape)[0].options if op.axes else {}, min(shape[-1], 64)
+
+    def with_rows(rows: int) -> Shape:
+        return {"MxNxK": (rows, 33, width), "BxHxSxD": (1, 1, rows, width)}.get(op.axes or "", (rows, width))
+
+    return [Case(f"rows_{rows}", with_rows(rows), "shifted", options=options) for rows in range(1, most + 1)]
 
 
 def row_cases(shape: Shape, *more_values: str) -> list[Case]:
@@ -36,6 +50,8 @@ def row_cases(shape: Shape, *more_values: str) -> list[Case]:
         *(Case(f"odd_{values}", (7, 37), values) for values in ("very_negative", "nan", *more_values)),
         Case("odd_row_scales", (131, 67), "row_scales"),
         *(Case(f"shape_{shape_text(odd)}", odd, "shifted") for odd in (*ODD_SHAPES, (131, width), (5, width + 1))),
+        Case("tile_edges", (16, 8195), "tile_edges"),
+        Case("whole_tiles", (2, 8192), "constant" if "constant" in more_values else "shifted"),
         *(Case(f"layout_{layout}", (5, width), layout=layout) for layout in LAYOUTS[1:] if layout != "permuted"),
         Case("layout_permuted", (2, 3, width), layout="permuted"),
         Case("layout_padded_3d", (2, 3, 37), layout="padded_rows"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kexp.ops.cases import batch_case
 from kexp.ops.inputs import Sampler, place
 from kexp.ops.op import Arguments, Counts, Op, as_tuple
 from kexp.records import Case, Shape
@@ -59,8 +60,7 @@ def gradient_cases(op: Op, forward: Sequence[Case], timed: Case, names: Sequence
 def tall_case(op: Op, shape: Shape) -> Case:
     """For a built-in op: many rows of like terms, which a weight's gradient sums."""
     width = shape[-1] if shape[-1] <= 1024 and not op.axes else 38
-    middle, options = ([min(size, 4) for size in shape[1:-1]], op.cases(shape)[0].options) if op.axes else ([], {})
-    return Case("gradient_tall", (TALL_ROWS, *middle, width), "shifted", options=options, upstream="shifted")
+    return dataclasses.replace(batch_case(op, shape, "gradient_tall", TALL_ROWS, width, "shifted"), upstream="shifted")
 
 
 def sample_upstreams(case: Case, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:

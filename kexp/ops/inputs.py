@@ -86,6 +86,15 @@ def _far_below_zero(sampler: Sampler, shape: Shape) -> torch.Tensor:
     return (sampler.normal(shape) - depths.view(*shape[:-1], 1)).clamp_(min=lowest).float()
 
 
+def _tile_edges(sampler: Sampler, shape: Shape) -> torch.Tensor:
+    """In each row, one element outweighs the rest: the one just before a power of two, or the one at it."""
+    x = sampler.normal(shape)
+    rows = x.view(-1, shape[-1])
+    places = torch.arange(len(rows)) % 16
+    rows[torch.arange(len(rows)), ((64 << places // 2) - places % 2) % shape[-1]] = 4 + 2 * math.sqrt(shape[-1])
+    return x
+
+
 VALUES: dict[str, Callable[[Sampler, Shape], torch.Tensor]] = {
     "normal": Sampler.normal,
     "heavy_tailed": _heavy_tailed,
@@ -107,12 +116,13 @@ VALUES: dict[str, Callable[[Sampler, Shape], torch.Tensor]] = {
     "inf": _sprinkled(math.inf),
     "minus_inf": _sprinkled(-math.inf),
     "masked": _masked,
+    "tile_edges": _tile_edges,
 }
 
 # Values on which a sum's rounding errors share a sign: terms, or their exponentials, are near equal or one dominates.
 ONE_SIDED = (
     *("constant", "far_from_zero", "far_below_zero", "small", "tiny"),
-    *("heavy_tailed", "row_scales", "spikes", "negative_spikes", "confident"),
+    *("heavy_tailed", "row_scales", "spikes", "negative_spikes", "confident", "tile_edges"),
 )
 
 # `mixed` leaves the first tensor contiguous and strides the others, for kernels that check only one.

@@ -7,6 +7,7 @@ from typing import Any
 
 from kexp import ops
 from kexp.errors import KexpError
+from kexp.ops.random_cases import find_case
 from kexp.records import Proposed, Record
 from kexp.search.checking import check_candidates
 from kexp.search.outcome import validation_fields
@@ -30,8 +31,9 @@ def check(config: CheckConfig, report: Report = silent) -> Outcome:
     if len(candidates[0]) > MAX_CANDIDATES:
         raise KexpError(f"{config.candidate} has {len(candidates[0])} candidates; check takes {MAX_CANDIDATES}.")
     for workload in found if config.case else []:
-        if config.case not in (names := [case.name for case in ops.all_cases(workload)]):
-            raise KexpError(f"At level={config.level} there is no case {config.case!r}. There are: {', '.join(names)}.")
+        if not find_case(cases := ops.all_cases(workload, config.seed), str(config.case)):
+            names = ", ".join(case.name for case in cases)
+            raise KexpError(f"At level={config.level} there is no case {config.case!r}. There are: {names}.")
 
     params = workload_params(found) | {"candidate": config.candidate, "level": config.level}
     name = f"{params['op']} {params['shape']}"

@@ -295,6 +295,20 @@ WRONG = {
     "weight_packed_once": ("linear", packed_once, "state", "", DTYPES),
     "causal_aligned_at_the_end": ("attention", {"diagonal": lambda q, k: k - q}, "value", "causal_2_queries", DTYPES),
     "masked_row_gives_nan": ("attention", {"nothing": math.nan}, "non_finite", ("negative_scale", "mask"), DTYPES),
+    "one_remainder_of_rows": (
+        "linear",
+        {"load": lambda x: x.float() * (math.prod(x.shape[:-1]) % 16 != 11)},
+        "value",
+        "rows_11",
+        DTYPES,
+    ),
+    "first_of_a_tile_lost": (
+        "rmsnorm",
+        {"squares": lambda x: (x.square().sum(-1, True) - x[..., 4096:4097].square().sum(-1, True)) / x.shape[-1]},
+        "value",
+        "tile_edges",
+        DTYPES[1:2],
+    ),
     "store_truncates": ("rmsnorm", {"store": lambda y, x: truncated(y, x.dtype)}, "rounding", "odd_row", HALVES),
     "store_rounds_down": (
         "rmsnorm",
@@ -358,6 +372,20 @@ def test_the_failed_case_fails_again_alone(name):
     first = validator(op, "float32").validate(make()).failure
     again = validator(op, "float32").validate(make(), only=first.case.name).failure
     assert (again.kind, again.case) == (first.kind, first.case)
+
+
+@pytest.mark.full
+def test_at_level_full_a_random_case_finds_the_fault_and_is_shrunk_to_one_that_replays():
+    def store(y, x):
+        return (2 * y if x.dim() > 1 and x.shape[-2] > 140 and 20 < x.shape[-1] < 190 else y).to(x.dtype)
+
+    assert validator("rmsnorm", "float32").validate(rmsnorm(store=store)).status == "valid"
+    failure = validator("rmsnorm", "float32", "full").validate(rmsnorm(store=store)).failure
+    assert failure.case.name.startswith("random_") and failure.case.shape == (141, 21)
+    assert (
+        validator("rmsnorm", "float32", "full").validate(rmsnorm(store=store), only=failure.case.name).failure
+        == failure
+    )
 
 
 def test_a_failure_gives_the_element_both_values_and_eagers_own_error():
