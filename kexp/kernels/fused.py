@@ -5,7 +5,9 @@ As for a user's problem, the reference is the same PyTorch code in float64, and 
 
 import dataclasses
 import functools
+import inspect
 import math
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from kexp.kernels.formula import Formula, with_parameters
-from kexp.ops import linear
+from kexp.ops import linear, linear_bfloat16, linear_int8
 from kexp.ops.cases import ROW_VALUES, row_cases, timed_cases
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, as_tuple, row_peak
@@ -23,6 +25,7 @@ from kexp.user.problem.discontinuities import Discontinuities, leeway
 from kexp.user.problem.reference import error_scale, in_float64
 
 MAX_CASE_ELEMENTS = 1 << 22  # in a weight or an output, for the cases that are not at the timed shape
+LOWERED = {"bfloat16": linear_bfloat16, "int8": linear_int8}
 TRUE_SHARES = {"false_masks": 0, "true_masks": 1}
 SOURCE = """import torch
 import torch.nn.functional as F
@@ -37,9 +40,11 @@ def fused({parameters}):
 
 
 @functools.lru_cache(maxsize=64)
-def define(stored: str, gemm: bool) -> Op:
+def define(stored: str, gemm: bool, precision: str = "exact") -> Op:
     """Its tensors have the formula's own dtypes, whatever the workload's."""
     formula = Formula.from_json(stored)
+    if precision != "exact":
+        return _lowered(define(stored, gemm), formula, LOWERED[precision])
     function, (first, *others) = formula.function, formula.parameters
     parameters = ["x", "weight", "bias", *others] if gemm else [first, *others]
     fixed = 2 if gemm else len(formula.row_shape)  # the axes of a shape that are not its rows
@@ -50,10 +55,11 @@ def define(stored: str, gemm: bool) -> Op:
 
     def inputs(sampler: Sampler, shape: Shape, has_bias: bool, variation: str = "", **_: Any) -> Arguments:
         sized = formula if gemm else dataclasses.replace(formula, width=shape[-1])
+        values, sampler.values = sampler.values, "normal" if sampler.values in linear.CHECKPOINTS else sampler.values
         operands = _operands(sized, sampler, shape[:-fixed], variation)
         if not gemm:
             return operands
-        sampler.values = "normal" if variation == "calm" else sampler.values
+        sampler.values = "normal" if variation == "calm" else values
         return *(_varied(x, variation) for x in linear.inputs(sampler, shape, has_bias)), *operands[1:]
 
     def cases(shape: Shape) -> list[Case]:
@@ -94,6 +100,23 @@ def define(stored: str, gemm: bool) -> Op:
     )
 
 
+def _lowered(exact: Op, formula: Formula, layer: ModuleType) -> Op:
+    """The same epilogue after a linear layer of lower precision."""
+    function, product, given = formula.function, layer.OP.baseline, layer.OP.parameters
+    parameters = [*given, *formula.parameters[1:]]
+
+    def fused(*args: Any) -> Any:
+        return function(product(*args[: len(given)]), *args[len(given) :])
+
+    arguments = ", ".join([f"{product.__name__}({', '.join(given)})", *formula.parameters[1:]])
+    text = f"{inspect.getsource(product)}\n\n{formula.text}"
+    source = SOURCE.format(formula=text, parameters=", ".join(parameters), arguments=arguments)
+    op = dataclasses.replace(layer.lowered(exact, with_parameters(fused, parameters)), source=source)
+    if isinstance(op, ProblemOp) and (at_steps := op.leeway):
+        return dataclasses.replace(op, leeway=lambda args, *rest: at_steps(layer.rounded(*args), *rest))
+    return op
+
+
 def _operands(formula: Formula, sampler: Sampler, rows: Shape, variation: str) -> Arguments:
     def sample(shape: Shape, role: str, dtype: torch.dtype) -> torch.Tensor:
         if dtype is torch.bool:
@@ -130,7 +153,7 @@ def _gemm_cases(shape: Shape) -> list[Case]:
         Case(f"operands_{values}", (7, n, 45), values, options={"variation": "calm"})
         for values in ("nan", "inf", "huge")
     ]
-    for case in linear.product_cases(shape):
+    for case in (*linear.checkpoint_cases(n), *linear.product_cases(shape)):
         *rows, _, k = case.shape
         if case.shape == shape or n * max(math.prod(rows), k) <= MAX_CASE_ELEMENTS:
             found.append(Case(case.name, (*rows, n, k), case.values, case.layout))

@@ -7,6 +7,7 @@ it, and `spec_of` that workload is the same spec again.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class GemmChain:
     layers: tuple[Layer, ...]
     entry: str = "kernel = linear"
     rest: "tuple[RowOp, Shape] | None" = None  # a row kernel that follows the GEMM, with its largest input's shape
+    precision: str = "exact"  # of the products; in int8 a layer takes `smoothing` after `bias`
 
 
 @dataclass(frozen=True)
@@ -54,23 +56,33 @@ class Gemm:
     k: int
     has_bias: bool
     epilogue: Formula | None = None
+    precision: str = "exact"  # or bfloat16 or int8: what x and the weight are rounded to
 
     @property
     def label(self) -> str:
         fused = f", then {'+'.join(self.epilogue.names)}" if self.epilogue else ""
-        return f"linear {self.k} to {self.n}{'' if self.has_bias else ', no bias'}{fused}"
+        name = "linear" if self.precision == "exact" else f"{self.precision} linear"
+        return f"{name} {self.k} to {self.n}{'' if self.has_bias else ', no bias'}{fused}"
 
     @property
     def chain(self) -> GemmChain:
-        title, formula = "linear: x @ weight.T + bias", self.epilogue
-        if formula is None:
-            return GemmChain(self.dtype, title, (Layer("linear"),))
-        return GemmChain(self.dtype, f"{title}, then\n{formula.text}", (Layer("linear", epilogue_plan(formula)),))
+        title, formula = f"{self._op_name}: {ops.load(OpSpec(self._op_name)).formula}", self.epilogue
+        layer = Layer("linear", epilogue_plan(formula) if formula else None)
+        title += f", then\n{formula.text}" if formula else ""
+        return GemmChain(self.dtype, title, (layer,), precision=self.precision)
+
+    @property
+    def _op_name(self) -> str:
+        return "linear" if self.precision == "exact" else f"linear_{self.precision}"
 
     def workload(self, rows: int) -> Workload:
-        fused = {"formula": self.epilogue.to_json(), "gemm": True} if self.epilogue else {}
-        op = OpSpec("fused" if fused else "linear", {"has_bias": self.has_bias} | fused)
-        return Workload(op, (rows, self.n, self.k), self.dtype)
+        options: dict[str, Any] = {"has_bias": self.has_bias}
+        if self.epilogue:
+            options |= {"formula": self.epilogue.to_json(), "gemm": True}
+            options |= {} if self.precision == "exact" else {"precision": self.precision}
+        return Workload(
+            OpSpec("fused" if self.epilogue else self._op_name, options), (rows, self.n, self.k), self.dtype
+        )
 
 
 @dataclass(frozen=True)
@@ -227,14 +239,16 @@ def _linear_then_rows(workload: Workload, arguments: tuple[Any, ...]) -> tuple[G
     return GemmChain(workload.dtype, _title(workload), (layer,), entry, rest), shape
 
 
-def _gemm(workload: Workload, epilogue: Formula | None = None) -> Gemm:
+def _gemm(workload: Workload, epilogue: Formula | None = None, precision: str = "exact") -> Gemm:
     *_, n, k = workload.shape
-    return Gemm(workload.dtype, n, k, workload.op.options["has_bias"], epilogue)
+    return Gemm(workload.dtype, n, k, workload.op.options["has_bias"], epilogue, precision)
 
 
 def _fused(workload: Workload) -> Gemm | RowKernel:
     formula = Formula.from_json(workload.op.options["formula"])
-    return _gemm(workload, formula) if workload.op.options["gemm"] else RowKernel(formula)
+    if not workload.op.options["gemm"]:
+        return RowKernel(formula)
+    return _gemm(workload, formula, workload.op.options.get("precision", "exact"))
 
 
 def _matmul(workload: Workload) -> GemmChain:
@@ -267,6 +281,8 @@ def _rope(workload: Workload) -> Rope:
 # The ops that have templates of their own. Every other op is traced into a row program.
 TEMPLATED: dict[str, Callable[[Workload], Spec]] = {
     "linear": _gemm,
+    "linear_bfloat16": partial(_gemm, precision="bfloat16"),
+    "linear_int8": partial(_gemm, precision="int8"),
     "fused": _fused,
     "matmul": _matmul,
     "gated_mlp": _gated_mlp,

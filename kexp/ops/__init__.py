@@ -26,7 +26,8 @@ def load(spec: OpSpec) -> Op:
     if spec.problem:
         return _definition(spec).op
     if spec.name == "fused":
-        return import_module("kexp.kernels.fused").define(spec.options["formula"], spec.options["gemm"])
+        fused = spec.options["formula"], spec.options["gemm"], spec.options.get("precision", "exact")
+        return import_module("kexp.kernels.fused").define(*fused)
     try:
         return import_module(f"kexp.ops.{spec.name}").OP
     except (ModuleNotFoundError, AttributeError) as error:

@@ -15,6 +15,12 @@ ODD_SHAPES = (
     *((1, 1, 1), (2, 3, 5), (3, 17, 2), (1, 65, 33), (5, 33, 17), (7, 129, 65), (13, 49, 257), (67, 97, 31)),
     *((2, 200, 1027), (263, 70, 19), (9, 5, 16411)),
 )
+# Weights from a 16-bit checkpoint, which a kernel may pack in 16 bits: the type, and where such values end.
+CHECKPOINTS = {
+    "bfloat16_weight": (torch.bfloat16, None),
+    "float16_weight": (torch.float16, None),
+    "nearly_bfloat16_weight": (torch.bfloat16, -1),
+}
 VALUES = ("shifted", "small", "large", "huge", "denormal", "zeros", "nan", "inf")
 
 
@@ -37,8 +43,13 @@ def scale(arguments: Arguments, outputs: Sequence[np.ndarray], precision: float)
 
 
 def inputs(sampler: Sampler, shape: Shape, has_bias: bool) -> Arguments:
-    *rows, n, k = shape
-    return sampler.data((*rows, k)), sampler.weight((n, k), k**-0.5), sampler.weight((n,)) if has_bias else None
+    (*rows, n, k), checkpoint = shape, CHECKPOINTS.get(sampler.values)
+    sampler.values = "normal" if checkpoint else sampler.values
+    x, weight = sampler.data((*rows, k)), sampler.weight((n, k), k**-0.5)
+    if checkpoint:
+        dtype, end = checkpoint
+        weight.view(-1)[:end] = weight.view(-1)[:end].to(dtype)
+    return x, weight, sampler.weight((n,)) if has_bias else None
 
 
 def product_cases(shape: Shape, values: Sequence[str] = VALUES) -> list[Case]:
@@ -58,11 +69,16 @@ def product_cases(shape: Shape, values: Sequence[str] = VALUES) -> list[Case]:
     ]
 
 
+def checkpoint_cases(n: int) -> list[Case]:
+    return [Case(f"{values}_{m}_rows", (m, n, 45), values) for values in CHECKPOINTS for m in (3, 13)]
+
+
 def cases(shape: Shape) -> list[Case]:
     return [
         Case("with_bias", (7, 70, 45), options={"has_bias": True}),
         Case("no_bias", (7, 70, 45), options={"has_bias": False}),
         Case("denormal_no_bias", (19, 70, 45), "denormal", options={"has_bias": False}),
+        *checkpoint_cases(70),
         *product_cases(shape),
     ]
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -88,4 +88,13 @@ class Op:
     @property
     def options(self) -> list[str]:
         parameters = inspect.signature(self.inputs).parameters.values()
-        return [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY][2:]
+        return [each.name for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)][2:]
+
+
+def on_rounded_arguments(exact: Op, rounded: Callable[..., Arguments]) -> Op:
+    """An op whose reference and tolerance are those of `exact`, on what `rounded` makes of the float64 arguments."""
+    return replace(
+        exact,
+        reference=lambda *arguments: exact.reference(*rounded(*arguments)),
+        scale=lambda arguments, *rest: exact.scale(rounded(*arguments), *rest),
+    )

@@ -12,12 +12,11 @@ import torch
 from kexp.runtime import native, packed, sequence
 from kexp.runtime.edits import extents
 from kexp.runtime.guards.paths import AttrPath, follow, path_text
+from kexp.runtime.panels import layout_of, pack_panels
 
 NO_KERNEL = "a kernel that cannot run here"
 OUT_OF_MEMORY = "too little memory for copies of weights"
 UNCOPIED = "merged or strided weights that are exempt from packing, or were made in inference mode"
-
-_PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Unbindable(Exception):
@@ -103,8 +102,7 @@ class Binder:
     def _matrix(self, library: ctypes.CDLL, spec: Mapping[str, Any], weights: list[torch.Tensor]) -> tuple[int, ...]:
         """Return the weight's pointer and its strides along N and K. Zero strides mean that it is packed."""
         pack = functools.partial(_pack, library, spec["transposed"])
-        # The packed size of a 1x1 weight identifies the instruction set. The dtype is in each copy's stamps.
-        format = ("panels", spec["tile"], _PackedSize(("packed_size", library))(1, 1), spec["transposed"])
+        format = ("panels", spec["tile"], layout_of(library), spec["transposed"])  # the stamps have the dtype
         strides = weights[0].stride()
         if len(weights) > 1 or 1 not in strides:
             return self._copy(format, weights, pack).data_ptr(), 0, 0
@@ -129,9 +127,4 @@ class Binder:
 
 def _pack(library: ctypes.CDLL, transposed: bool, *weights: torch.Tensor) -> torch.Tensor:
     matrices = [weight.t() if transposed else weight for weight in weights]
-    matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-    matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
-    panels = packed.allocate(_PackedSize(("packed_size", library))(*matrix.shape))
-    pack = native.function(library, "pack_weight")
-    pack(panels.data_ptr(), matrix.data_ptr(), *matrix.shape, *matrix.stride(), torch.get_num_threads())
-    return panels
+    return pack_panels(library, torch.cat(matrices) if len(matrices) > 1 else matrices[0])

@@ -108,7 +108,7 @@ _running: contextvars.ContextVar[Owner | None] = contextvars.ContextVar("running
 class PackedWeights:
     """A kernel's interface to the cache. Each instance is its own format: the layout that its `pack` produces."""
 
-    def __init__(self, pack: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(self, pack: Callable[..., torch.Tensor]) -> None:
         self._pack = pack
         self._format = number = next(_numbers)
         weakref.finalize(self, _drop_where, lambda key: key[1] == number)
@@ -120,9 +120,14 @@ class PackedWeights:
         if copy is not None and copy.stamps[0] == _stamp(weight) and b"".join(copy.lines) == copy.sampled:
             return copy.data  # fast path: same result as `fetch`, in half the time
         del copy
+        return self.get_with(weight)
+
+    def get_with(self, weight: torch.Tensor, *others: torch.Tensor) -> torch.Tensor | None:
+        """The same for a copy that depends on other tensors too: `pack(weight, *others)`."""
+        owner = _running.get()
         may_pack = owner is None or (owner.pack and not owner.short_of_memory)
         try:
-            if may_pack and (copy := fetch(owner, self._format, (weight,), self._pack)):
+            if may_pack and (copy := fetch(owner, self._format, (weight, *others), self._pack)):
                 return copy.data
         except ALLOCATION_ERRORS:
             if owner is not None:

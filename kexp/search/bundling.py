@@ -43,7 +43,12 @@ def keep_binaries(sources: Sequence[Path]) -> None:
                 raise
             warnings.warn(f"The bundle has no {level.name} binary of {source.name}: {error}", stacklevel=1)
 
-    builds = [(source, level) for source in sources for level in {native.own_level(source), *isa.PORTABLE}]
+    builds = [
+        (source, level)
+        for source in sources
+        for level in {native.own_level(source), *isa.PORTABLE}
+        if level in isa.levels_for(source, level.features)
+    ]
     with host.unbound(), ThreadPoolExecutor(host.default_threads()) as pool:
         list(pool.map(lambda build: keep(*build), builds))
 

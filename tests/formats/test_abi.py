@@ -16,6 +16,7 @@ from kexp.runtime import abi
 ABI = {
     "PackedWeights": "(pack)",
     "PackedWeights.get": "(self, weight)",
+    "PackedWeights.get_with": "(self, weight, *others)",
     "allocate": "(nbytes)",
     "are_apart": "(edited, others, weights)",
     "as_inference": "(tensor)",
@@ -30,6 +31,7 @@ ABI = {
     "is_editable": "(tensor)",
     "is_row_major": "(tensor)",
     "load_library": "(source)",
+    "pack_panels": "(library, matrix, precision='exact', smoothing=None)",
     "rebuild": "(cls, attributes, items=None)",
     "restrided": "(tensor, strides)",
     "rotated": "(x, cos, sin)",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kexp import ops
+from kexp.kernels.family import Unfit
 from kexp.kernels.rowir import launcher, trace
 from kexp.kernels.rowir.leading import epilogue_declines
 from kexp.kernels.rowir.nodes import Plan
@@ -47,6 +48,8 @@ PLAIN = (
 
 def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Config]:
     """The tiles that suit this MxNxK."""
+    if spec.precision != "exact":
+        raise Unfit(f"it has no {spec.precision} GEMM")
     (m, n, _), tf32 = shape, device.tf32 and spec.dtype == "float32"
     found: Sequence[Config] = MATRIX_UNITS
     if spec.dtype == "float32":

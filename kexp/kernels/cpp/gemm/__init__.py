@@ -7,7 +7,9 @@ from kexp.kernels.cpp.gemm.epilogue import render_epilogue
 from kexp.kernels.cpp.rows.passes import C_TYPES
 from kexp.kernels.cpp.rows.render import Tuning
 from kexp.kernels.cpp.sources import TILES, fill
+from kexp.kernels.family import Unfit
 from kexp.kernels.spec import Gemm, GemmChain
+from kexp.ops.linear_int8 import MAX_DEPTH
 from kexp.records import Candidate, DeviceSpec, Shape
 
 X_BLOCK_BYTES = 512 << 10  # half of a typical L2 cache; the weight streams through the other half
@@ -30,7 +32,10 @@ class Config(NamedTuple):
 def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Config]:
     """The likeliest first, then those that change one choice that can matter at this MxNxK."""
     chain, m, k, threads = spec.chain if isinstance(spec, Gemm) else spec, shape[0], shape[-1], device.threads
-    packed_rows = min(max(X_BLOCK_BYTES // (4 * k), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
+    if chain.precision == "bfloat16" and chain.dtype != "float32":
+        raise Unfit("it rounds only float32 to bfloat16")
+    is_int8 = chain.precision == "int8"
+    packed_rows = min(max(X_BLOCK_BYTES // (k if is_int8 else 4 * k), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
     block = packed_rows if chain.layers[0].constant else COPYING_BLOCK_ROWS
     rest = chain.rest and rows.configs(*chain.rest, device)[0]
     usual = [Config(tile, block, DEEP, rest=rest) for tile in TILES]
@@ -38,7 +43,7 @@ def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Co
         (True, {}),
         (m >= SPLIT_ROWS * threads > SPLIT_ROWS and m <= block * (threads - 1), {"split_rows": True}),
         (m > block, {"block_rows": 2 * block}),
-        (m > MEMORY_BOUND_ROWS and k > SHALLOW, {"block_depth": SHALLOW}),
+        (m > MEMORY_BOUND_ROWS and k > SHALLOW and not is_int8, {"block_depth": SHALLOW}),
         (m > block // 2, {"block_rows": block // 2}),
     ]
     return [config._replace(**change) for matters, change in changes if matters for config in usual]
@@ -52,6 +57,7 @@ def build(spec: Gemm | GemmChain, config: Config) -> Candidate:
     )
     layers = [vars(layer) | {"epilogue": render_epilogue(layer.epilogue)} for layer in chain.layers]
     values = {"dtype": chain.dtype, "elements": C_TYPES, "layers": layers, "tuning": config, "tile": TILES[tile]}
+    values |= {"precision": chain.precision, "max_int8_depth": MAX_DEPTH}
     sources = fill("gemm", "gemm.cpp", heading=f"{chain.title}\n{tuned}", entry=chain.entry, **values)
     if chain.rest and rest:
         sources |= {f"rest/{name}": text for name, text in rows.build(chain.rest[0], rest).sources.items()}

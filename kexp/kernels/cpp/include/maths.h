@@ -28,7 +28,6 @@ KEXP_INLINE vec sqrt(vec x) {
     return x;
 }
 
-constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to a whole number, which then stands in the low bits
 constexpr float LOG2_E = 1.44269504f, LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
 
 // x 2^n, for a whole n within 250 of zero.

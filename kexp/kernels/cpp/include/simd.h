@@ -39,6 +39,7 @@ struct bfloat16 { uint16_t bits; };
 struct float16 { uint16_t bits; };
 
 constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
+constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to a whole number, which then stands in the low bits
 
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }

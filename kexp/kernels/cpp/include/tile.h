@@ -10,6 +10,7 @@ namespace {
 constexpr int TILE_ROWS = KEXP_TILE_ROWS, TILE_VECTORS = KEXP_TILE_VECTORS;
 constexpr int PANEL = TILE_VECTORS * LANES;  // columns, and the distance between rows of a panel or of its sums
 constexpr int CACHE_LINE = 64;
+constexpr int STREAM_AHEAD = 4096;  // bytes by which a fetch from main memory leads the arithmetic
 
 template <bool first, class A, class B> struct Either { using type = A; };
 template <class A, class B> struct Either<false, A, B> { using type = B; };
@@ -39,7 +40,7 @@ KEXP_INLINE vec pair_dot(vec sum, vec a, vec b) {
 }
 
 // sums[row][column] (+)= the sum over steps of x[row * row_stride + step * step_stride] * w[step * PANEL + column].
-// X and W are float and float, float and float16, float and pair (a step then takes two x), or pair and pair.
+// X and W are float and any float type, float and pair (a step then takes two x), or pair and pair.
 template <class X, class W>
 struct Tile {
     const X* x;
@@ -72,7 +73,8 @@ KEXP_INLINE void multiply_step(vec (&sums)[rows][vectors], const X* x, int64_t r
     }
 }
 
-template <int rows, int vectors, class X, class W>
+// A `streaming` tile is the only reader of its weights, and so fetches as much in each step as it reads.
+template <int rows, int vectors, bool streaming = false, class X, class W>
 __attribute__((noinline)) void multiply_tile(const Tile<X, W>& tile) {
     // A small tile has too few sums to hide the latency of a multiply-add, so successive steps take turns among copies.
     constexpr int COPIES = rows * vectors <= 2 ? 4 : rows * vectors <= 4 ? 2 : 1;
@@ -89,7 +91,12 @@ __attribute__((noinline)) void multiply_tile(const Tile<X, W>& tile) {
 #pragma GCC unroll 4  // with narrow vectors a step is so short that the loop's own instructions count
 #endif
     for (const W* const whole = end - tile.steps % COPIES * PANEL; w != whole; ahead += tile.ahead_stride) {
-        __builtin_prefetch(ahead, 0, 2);
+        if constexpr (streaming) {
+            KEXP_UNROLL for (unsigned line = 0; line < COPIES * PANEL * sizeof(W); line += CACHE_LINE)
+                __builtin_prefetch(reinterpret_cast<const char*>(w) + STREAM_AHEAD + line, 0, 2);
+        } else {
+            __builtin_prefetch(ahead, 0, 2);
+        }
         KEXP_UNROLL for (int copy = 0; copy < COPIES; copy++, w += PANEL, x += step_stride)
             multiply_step(sums[copy], x, row_stride, w);
     }
@@ -115,6 +122,14 @@ KEXP_INLINE void multiply(int rows, int vectors, const Tile<X, W>& tile) {
     if constexpr (max_vectors > 1)
         if (vectors < max_vectors) return multiply<max_rows, max_vectors - 1>(max_rows, vectors, tile);
     multiply_tile<max_rows, max_vectors>(tile);
+}
+
+// The same over a whole panel's width.
+template <int max_rows, class X, class W>
+KEXP_INLINE void multiply_streaming(int rows, const Tile<X, W>& tile) {
+    if constexpr (max_rows > 1)
+        if (rows < max_rows) return multiply_streaming<max_rows - 1>(rows, tile);
+    multiply_tile<max_rows, TILE_VECTORS, true>(tile);
 }
 
 // Cuts rows into tiles of nearly equal height, since a last tile of one or two rows would be slow.

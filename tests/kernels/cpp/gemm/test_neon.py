@@ -25,8 +25,8 @@ int main() {{ {} }}
 """
 LINEAR = """
 T *x = receive<T>(13 * 601), *w = receive<T>(37 * 601), *bias = receive<T>(37), *out = new T[13 * 37];
-auto* panels = static_cast<Packed<T>*>(malloc(packed_size(37, 601)));
-pack_weight(panels, w, 37, 601, 601, 1, 1);
+char* panels = static_cast<char*>(aligned_alloc(64, 1 << 20));
+pack_weight(panels, w, 37, 601, 601, 1, 1, storage_of(w, 37, 601, 601, 1, 1));
 run_linear(x, panels, 13, 37, 601, 0, 0, 96, 512, false, 1, bias, out);
 fwrite(out, sizeof(T), 13 * 37, stdout);
 """

@@ -1,0 +1,3 @@
+name: linear_int8
+shape: 128x1536x384  # MxNxK: MiniLM's feed-forward layer on 128 tokens
+has_bias: true
