@@ -281,6 +281,25 @@ class FinalVerdict:
     slower_at: tuple[Shape, ...] = ()  # the sizes that veto a promotion at the others
 
 
+@dataclass(frozen=True)
+class MixMeasured:
+    """The loss of a model with some linear layers in lower precision, against the original, on real inputs."""
+
+    name: str
+    sha256: str
+    split: str  # choose, or judge: the accuracy gate's verdict, on inputs that nothing else saw
+    losses: tuple[float, ...]  # one for each input
+    agreement: float | None  # for logits: the share of positions with the same top token
+    bound: float  # on the mean loss, one-sided 95%; while choosing, a forecast of the judged one
+    max_loss: float
+    speedup: float  # over the exact variant, in a short screen
+    kept_exact: tuple[str, ...]  # weights
+
+    @property
+    def passed(self) -> bool:
+        return self.bound < self.max_loss
+
+
 # What a profile finds
 
 
@@ -359,6 +378,7 @@ Record = (
     | Decided
     | ShapeResult
     | FinalVerdict
+    | MixMeasured
     | Profiled
     | Protocol
     | Planted

@@ -50,11 +50,13 @@ def accelerate(model: M, run: Callable[[M], object], **keys: Any) -> Accelerated
     if any(map(is_overridden, module.modules())):
         raise KexpError("A bundle is applied to this model already; call undo() on its handle first.")
     keys = _with_own_settings(dict(_dotted(keys)), module)
+    functions = {key: keys.pop(key) for key in ("accuracy.loss", "accuracy.inputs") if callable(keys.get(key))}
     configure(TuneConfig, keys)  # a bad key is refused before the weights are copied
     with tempfile.TemporaryDirectory(prefix="kexp-") as scratch:
         saved = Path(scratch).absolute() / "snapshot" / type(model).__name__
         libraries = snapshot.save(model, run, saved)
         own = {"model": "python", "model.target": str(saved), "model.preload": libraries}
+        own |= {key: snapshot.save_function(each, saved.parent / key) for key, each in functions.items()}
         config = configure(TuneConfig, keys | own)
         fields = _tune_in_child(config, Path(scratch))
     bundle = Path(fields["bundle"]) if fields["bundle"] else None

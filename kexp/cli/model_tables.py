@@ -1,6 +1,7 @@
 """Profiles, targets and a model's verdict on the terminal."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kexp.cli.console import say, show_caveat, show_table
 from kexp.models.extraction import Extracted
@@ -70,7 +71,8 @@ def show_targets(targets: Sequence[Extracted], refused: Mapping[str, str]) -> No
 
 
 def show_checks(choice: Choice, tolerance: float) -> None:
-    say(f"\nWith {choice.variant.name}, against eager on unseen inputs and under stress", style="bold")
+    name = "every layer exact" if choice.variant.mix.precisions else choice.variant.name
+    say(f"\nWith {name}, against eager on unseen inputs and under stress", style="bold")
     rows = (
         [
             each.name,
@@ -90,6 +92,25 @@ def show_checks(choice: Choice, tolerance: float) -> None:
         if check.fallbacks:
             listed = ", ".join(f"{reason} ({count})" for reason, count in check.fallbacks.items())
             say(f"Fell back at {check.name}: {listed}", style="dim")
+
+
+def show_mixes(accuracy: Mapping[str, Any]) -> None:
+    say(f"\nLoss ({accuracy['kind']}) on real inputs, with a limit of {accuracy['max_loss']:g}", style="bold")
+    tried = [(mix, "choose") for mix in accuracy["mixes"].values()]
+    rows = (
+        [
+            mix["name"],
+            f"{accuracy['inputs'][split]} to {split}",
+            f"{mix['speedup_over_exact']:.2f}x",
+            *("not finite" if mix[key] is None else f"{mix[key]:.1e}" for key in ("loss", "bound")),
+            "" if mix["same_top_token"] is None else f"{mix['same_top_token']:.1%}",
+            "passes" if mix["passed"] else "fails",
+        ]
+        for mix, split in [*tried, (accuracy["judged"], "judge")]
+        if mix
+    )
+    show_table(("layers", "inputs", "over exact", "loss", "95% bound*", "same top token", ""), rows, (0, 1))
+    say("* While choosing, a forecast of the judged bound. The speed is from a short screen.", style="dim")
 
 
 def show_result(scenario: Scenario, result: ShapeResult) -> None:

@@ -7,7 +7,7 @@ from kexp.cli import model_tables as tables
 from kexp.cli.console import COLOURS, Progress, say, show_links
 from kexp.cli.kernels import show_search
 from kexp.models.plan import ModelPlan
-from kexp.records import Hotspot, Measured, Note, Proposed, Shape, ShapeResult, Trial
+from kexp.records import Hotspot, Measured, MixMeasured, Note, Proposed, Shape, ShapeResult, Trial
 from kexp.tracking import Run
 from kexp.tracking.credentials import redacted
 from kexp.workflows.config.overrides import command_line
@@ -93,6 +93,8 @@ class ModelProgress(Progress):
                 self.step(f"  {status}: {reason}", "yellow")
             case Measured(shape, stage):
                 self.step(f"{self._names[shape]}: {STAGES[stage]}")
+            case MixMeasured(name, split="choose"):
+                self.step(f"measured the loss of {name}")
             case Note(text):
                 self.step(f"note: {text}", "yellow")
 
@@ -112,6 +114,8 @@ def _show_reintegration(outcome: ReintegrateOutcome) -> None:
     settings, fields = outcome.plan.settings, outcome.result
     if outcome.choice:
         tables.show_checks(outcome.choice, settings.tolerance)
+    if fields["accuracy"]:
+        tables.show_mixes(fields["accuracy"])
     results = [record for record in outcome.records if isinstance(record, ShapeResult)]
     for scenario, result in zip(outcome.plan.scenarios, results, strict=True):
         tables.show_result(scenario, result)

@@ -23,6 +23,7 @@ class Kernels:
         self.chosen, self.defaults_on = chosen or {}, defaults_on
         self.used: dict[KernelSpec, Candidate] = {}  # those that a forward calls
         self.tuned: dict[str, str] = {}  # the hashes of the promoted ones, by the labels that their calls count under
+        self.linears: dict[tuple[str, ...], None] = {}  # the names of the weights of each GEMM
 
     def takes_addresses(self, spec: KernelSpec) -> bool:
         """Whether a forward can call its C++ directly. Any other kernel is called as it was validated, with tensors."""

@@ -15,13 +15,14 @@ from kexp.compiler.kernels import Kernels
 from kexp.compiler.passes import cuda_graphs, fusion, in_place
 from kexp.compiler.passes.patterns import drop_no_ops, find_attention, find_rope, share_heads
 from kexp.compiler.passes.placement import chosen_spec, is_wanted, place_kernels
+from kexp.compiler.passes.precision import EXACT, Mix, gemms, lower_precision
 from kexp.compiler.passes.switches import check_switches
 from kexp.compiler.passes.tensor_calls import Callee, call_with_tensors
 from kexp.errors import KexpError
 from kexp.kernels.cpp.sources import HERE
 from kexp.kernels.spec import Attention, Gemm, RowOp
 from kexp.records import Candidate
-from kexp.runtime import sequence
+from kexp.runtime import precision, sequence
 from kexp.runtime.guards import prefetch, weights
 from kexp.runtime.regions_file import REGIONS
 from kexp.search.bundling import write_kernel, write_manifest
@@ -54,6 +55,7 @@ def generate(
     largest: str = "model",
     patterns: Collection[str] = PATTERNS,
     min_plain_steps: int = MIN_PLAIN_STEPS,
+    mix: Mix = EXACT,
 ) -> Candidate:
     """Build the candidate. Its entry, `kernel(model, pack=True)`, changes the model in place and returns the handle.
 
@@ -65,21 +67,25 @@ def generate(
         raise KexpError(f"The largest region is one of {', '.join(SIZES)}, not {largest!r}.")
     kernels, plan, files = kernels or Kernels(), RegionsFile(), set[str]()
     regions = [region for region in found.regions if SIZES.index(region.size) <= SIZES.index(largest)]
-    forwards: dict[int, tuple[Trace, Forward, Counter[str]]] = {}  # by the id of the trace, which it keeps in use
+    lowered: dict[int, tuple[Trace, Graph]] = {}  # by the id of the trace, which it keeps in use
+    forwards: dict[tuple[int, str | None], tuple[Forward, Counter[str]]] = {}
     for region in regions:
         has_graph = "cuda_graphs" in rewrites and any(cuda_graphs.is_captured(region, one) for one in region.traces)
         for trace in region.traces if has_graph else check_switches(region.traces):  # a replay would skip the checks
             graphed = "cuda_graphs" in rewrites and cuda_graphs.is_captured(region, trace)
             if "cuda_graphs" in rewrites and not graphed and cuda_graphs.hides_a_graph(region, regions):
                 continue
-            if id(trace) not in forwards:  # identical modules share their traces
-                graph = lower(trace.graph.copy(), kernels, rewrites, patterns)
+            if id(trace) not in lowered:  # identical modules share their traces
+                lowered[id(trace)] = trace, lower(trace.graph.copy(), kernels, rewrites, patterns)
+            graph = lowered[id(trace)][1]
+            kernels.linears |= dict.fromkeys(names for _, names in gemms(graph, region.path))
+            if (key := (id(trace), region.path if mix.precisions else None)) not in forwards:
+                graph = lower_precision(graph.copy(), region.path, mix)
                 calls = _count_calls(graph, kernels)
                 graph = in_place.edit_in_place(_call_entries(graph, kernels))
                 graph = in_place.append_in_place(graph) if "append_in_place" in rewrites else graph
-                forward = write_forward(graph, trace.known, kernels, rewrites)
-                forwards[id(trace)] = trace, forward, calls
-            _, forward, calls = forwards[id(trace)]
+                forwards[key] = write_forward(graph, trace.known, kernels, rewrites), calls
+            forward, calls = forwards[key]
             is_long = region.size != "leaf" and len(trace.graph.steps) >= min_plain_steps
             if calls or is_long or graphed:
                 plan.add(region.path, region.parameters, trace, forward, calls, graphed)
@@ -96,6 +102,8 @@ def generate(
         "rewrites": [rewrite for rewrite in REWRITES if rewrite in rewrites],
         "patterns": [pattern for pattern in PATTERNS if pattern in patterns],
     }
+    if mix.precisions:
+        sources[precision.FILE] = mix.text()
     return Candidate("cpp", name, sources, params=params)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from kexp.gates import Gate
 from kexp.kernels.spec import KernelSpec
+from kexp.models.precision.measuring import Criterion
+from kexp.models.precision.real_inputs import Accuracy
 from kexp.models.scenario import Scenario
 from kexp.models.timing import ModelSettings
 from kexp.records import Candidate
@@ -31,3 +33,4 @@ class ModelPlan:
     baselines: Sequence[str] = ("eager",)
     gating: str = "together"  # of rewrites
     seed: int = 0
+    accuracy: tuple[Accuracy, Criterion] | None = None  # None keeps every layer exact

@@ -8,6 +8,7 @@ from kexp.bench.bench import Bench
 from kexp.bench.worker import JobFailed
 from kexp.models.baselines import baseline
 from kexp.models.plan import ModelPlan
+from kexp.models.precision.mixes import Mixes
 from kexp.models.scenario import Scenario
 from kexp.models.selection import Choice, Selection
 from kexp.models.timing import ModelSubject
@@ -29,6 +30,8 @@ class Reintegration:
         if plan.gate.caveat:
             yield Note(plan.gate.caveat)
         self.choice = yield from selection.run()
+        if self.choice and plan.accuracy:
+            self.choice = yield from Mixes(selection, self.choice, *plan.accuracy).run()
         self.bench.retire()  # it holds the traces, and whatever the losing variants left behind
         results = [ShapeResult(each.shape, "rejected", selection.obstacle, self.claim(each)) for each in plan.scenarios]
         try:

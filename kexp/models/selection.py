@@ -93,7 +93,7 @@ class Selection:
 
     def verified(self, compiled: Compiled | None) -> Steps[Choice | None]:
         """Validate its default kernels as ops, and go on without those that fail. Then verify the whole model."""
-        while compiled and (invalid := (yield from self._invalid_kernels(compiled))):
+        while compiled and (invalid := (yield from self.invalid_kernels(compiled))):
             variant, parts = compiled.variant, [str(Part("kernel", spec)) for spec in invalid]
             kernels, left_out = {**variant.kernels, **dict.fromkeys(invalid)}, (*variant.left_out, *parts)
             compiled = yield from self.compiled(dataclasses.replace(variant, kernels=kernels, left_out=left_out))
@@ -117,7 +117,7 @@ class Selection:
         yield Trial(scenarios[0].shape, sha256, "valid", passed=len(judged), not_covered=missed, budget_used=used)
         return Choice(**vars(compiled), checks=checks)
 
-    def _invalid_kernels(self, compiled: Compiled) -> Steps[list[KernelSpec]]:
+    def invalid_kernels(self, compiled: Compiled) -> Steps[list[KernelSpec]]:
         """A promoted kernel was validated by its search."""
         defaults = {spec: kernel for spec, kernel in compiled.kernels.items() if spec not in compiled.variant.kernels}
         for spec, kernel in defaults.items():

@@ -27,6 +27,7 @@ from kexp.models.scenario import ModelCall, Scenario, copied, tensors_in
 from kexp.models.sources.loading import load, twin, weights
 from kexp.models.sources.source import one_line
 from kexp.records import Candidate, DeviceSpec, Replicate, Shape, Timing
+from kexp.runtime import precision
 from kexp.runtime.kernel import import_entry
 
 TURN_NS = 15_000_000  # the slowest arm's turn; before its turn, each arm runs this long untimed to win back the caches
@@ -62,6 +63,7 @@ class _Held:
     start_s: float
     run_ns: dict[Scenario, float] = field(default_factory=dict)  # of one whole run, in the scenarios that are warm
     uses: int = 0
+    first_output: dict[Scenario, Any] = field(default_factory=dict)  # kept only in lower precision
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ class ModelSubject:
             slack.append(_slack(rng))
             held[name] = each = self._hold(context, arms[name])
             if scenario not in each.run_ns:
-                _warm_up(each, scenario, call, device)
+                output = _warm_up(each, scenario, call, device)
+                each.first_output[scenario] = output if precision.FILE in arms[name].sources else None
             each.uses += 1
 
         run_ns = max(each.run_ns[scenario] for each in held.values())
@@ -133,8 +136,11 @@ class ModelSubject:
         eager = next((name for name, candidate in arms.items() if candidate.name == "eager"), None)
         if eager and scenario.phase == "forward":
             context.mark("candidate")
-            conditioning = _conditioning(context, scenario)
-            check_outputs(outputs["candidate"], outputs[eager], self.settings.tolerance, conditioning.insist)
+            if precision.FILE in arms["candidate"].sources:  # the accuracy gate has judged how far it is from eager
+                check_outputs(outputs["candidate"], held["candidate"].first_output[scenario], self.settings.tolerance)
+            else:
+                conditioning = _conditioning(context, scenario)
+                check_outputs(outputs["candidate"], outputs[eager], self.settings.tolerance, conditioning.insist)
         timings = {name: Timing(tuple(samples_ns[name]), 1, faults[name]) for name in arms}
         return Replicate(seed, timings, waiting_share=conditions.waiting_share, disturbances=conditions.disturbances)
 
@@ -192,16 +198,17 @@ def _conditioning(context: WorkerContext, scenario: Scenario) -> Conditioning:
     return Conditioning(lambda module: scenario.play(module, inputs.sample(scenario, device)), eager)
 
 
-def _warm_up(held: _Held, scenario: Scenario, call: ModelCall, device: Device) -> None:
-    """The first run packs weights, and so counts as part of the start. A slow model gets no second.
+def _warm_up(held: _Held, scenario: Scenario, call: ModelCall, device: Device) -> Any:
+    """Returns the first run's output. That run packs weights, so it is part of the start. A slow model gets no second.
 
     On a GPU it always does, since starting cuBLAS and loading kernels can make any model look slow.
     """
-    [first_ns], _ = held.arm.take_turn(scenario, call, device, 1)
+    [first_ns], output = held.arm.take_turn(scenario, call, device, 1)
     held.start_s += 0 if held.run_ns else first_ns * scenario.steps / 1e9
     if first_ns * scenario.steps < 2 * SLOW_RUN_NS or device.spec.kind != "cpu":
         [first_ns], _ = held.arm.take_turn(scenario, call, device, 1)
     held.run_ns[scenario] = first_ns * scenario.steps
+    return output
 
 
 def _slack(rng: random.Random) -> torch.Tensor:

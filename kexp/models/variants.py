@@ -9,6 +9,7 @@ import torch
 
 from kexp import compiler
 from kexp.bench.jobs import WorkerContext
+from kexp.compiler.passes.precision import EXACT, Mix
 from kexp.compiler.pipeline import MIN_PLAIN_STEPS, PATTERNS
 from kexp.kernels.defaults import has_defaults
 from kexp.kernels.spec import KernelSpec
@@ -30,6 +31,7 @@ class Variant:
     patterns: tuple[str, ...] = tuple(PATTERNS)
     min_plain_steps: int = MIN_PLAIN_STEPS  # of a region that calls no kernel
     left_out: tuple[str, ...] = ()  # the parts that were found wrong
+    mix: Mix = EXACT
 
     def without(self, *rewrites: str) -> "Variant":
         kept = tuple(name for name in self.rewrites if name not in rewrites)
@@ -42,6 +44,7 @@ class Compiled:
     candidate: Candidate
     kernels: Mapping[KernelSpec, Candidate]  # that it calls
     tuned: Mapping[str, str]  # as in `compiler.Kernels`
+    linears: tuple[tuple[str, ...], ...]  # likewise
 
 
 def default_variant(device: str, rewrites: bool = True) -> Variant:
@@ -53,9 +56,10 @@ def generate(context: WorkerContext, scenarios: tuple[Scenario, ...], variant: V
     found = traced(scenarios, context.device.torch_device)
     kind = context.device.spec.kind
     kernels = compiler.Kernels(variant.kernels, defaults_on=kind if has_defaults(kind) else None)
-    options = (variant.rewrites, variant.largest, variant.patterns, variant.min_plain_steps)
+    options = (variant.rewrites, variant.largest, variant.patterns, variant.min_plain_steps, variant.mix)
     candidate = compiler.generate(found, kernels, *options)
-    return Compiled(variant, dataclasses.replace(candidate, name=variant.name), kernels.used, kernels.tuned)
+    candidate = dataclasses.replace(candidate, name=variant.name)
+    return Compiled(variant, candidate, kernels.used, kernels.tuned, tuple(kernels.linears))
 
 
 def graph_breaks(context: WorkerContext, scenarios: tuple[Scenario, ...]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kexp.runtime import native, packed, sequence
+from kexp.runtime import native, packed, precision, sequence
 from kexp.runtime.edits import extents
 from kexp.runtime.guards.paths import AttrPath, follow, path_text
 from kexp.runtime.panels import layout_of, pack_panels
@@ -103,6 +103,9 @@ class Binder:
         """Return the weight's pointer and its strides along N and K. Zero strides mean that it is packed."""
         pack = functools.partial(_pack, library, spec["transposed"])
         format = ("panels", spec["tile"], layout_of(library), spec["transposed"])  # the stamps have the dtype
+        if "precision" in spec:
+            pack = functools.partial(_pack_rounded, library, spec, self.kernels[precision.FILE])
+            return self._copy((*format, spec["precision"], *spec["names"]), weights, pack).data_ptr(), 0, 0
         strides = weights[0].stride()
         if len(weights) > 1 or 1 not in strides:
             return self._copy(format, weights, pack).data_ptr(), 0, 0
@@ -126,5 +129,17 @@ class Binder:
 
 
 def _pack(library: ctypes.CDLL, transposed: bool, *weights: torch.Tensor) -> torch.Tensor:
+    return pack_panels(library, _merged(weights, transposed))
+
+
+def _pack_rounded(
+    library: ctypes.CDLL, spec: Mapping[str, Any], judged: precision.Judged, *weights: torch.Tensor
+) -> torch.Tensor:
+    judged.warn_if_other(spec["names"], weights)
+    smoothing = judged.smoothing(spec["names"][0])
+    return pack_panels(library, _merged(weights, spec["transposed"]), spec["precision"], smoothing)
+
+
+def _merged(weights: Sequence[torch.Tensor], transposed: bool) -> torch.Tensor:
     matrices = [weight.t() if transposed else weight for weight in weights]
-    return pack_panels(library, torch.cat(matrices) if len(matrices) > 1 else matrices[0])
+    return torch.cat(matrices) if len(matrices) > 1 else matrices[0]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kexp.runtime import native, packed, regions_file
+from kexp.runtime import native, packed, precision, regions_file
 from kexp.runtime.bundle import MANIFEST, BundleError, read_manifest
 from kexp.runtime.dispatch import AppliedModel
 from kexp.runtime.explain import explain, outermost_paths
@@ -20,6 +20,7 @@ from kexp.runtime.forking import without_thread_pool
 from kexp.runtime.forwards import Forwards
 from kexp.runtime.guards.snapshot import first_failure
 from kexp.runtime.kernel import import_entry
+from kexp.runtime.offload import offloaded
 from kexp.runtime.override import Override, can_override, is_overridden
 from kexp.runtime.structure import find_parts, is_inside, models_in
 
@@ -95,6 +96,19 @@ class Handle(AbstractContextManager["Handle"]):
             if run is not None:
                 run()
 
+    def offload(self, folder: str | os.PathLike[str]) -> None:
+        """Keep only the packed weights in memory. The originals move to a nameless file in `folder`, on a disk.
+
+        They stay usable, and are read back where a fallback or an embedding needs them. Call it before serving.
+        """
+        self.warm()
+        modules = (region.module for region in self._shared.regions)
+        weights = {weight: None for module in modules for weight in module.parameters()}
+        copied = [weight for weight in weights if packed.report([weight]).copies]
+        self._shared.release()
+        with offloaded(copied, folder):
+            self.warm()
+
     def refresh(self) -> None:
         """Drop the packed copies. Call it after a sparse edit that bypasses the version counter, as `.data` does."""
         weights = (weight for region in self._shared.regions for weight in region.module.parameters())
@@ -148,6 +162,10 @@ def install(model: Any, folder: Path, pack: bool = True) -> Handle:
             shared.kernels[file] = native.load(folder / file) if file.endswith(".cpp") else import_entry(folder, file)
         except Exception as error:  # no compiler on another CPU, no Triton, or whatever a kernel imports
             shared.kernel_failure = f"Kernels of {folder} cannot run here, so the original code does: {error}"
+    if (folder / precision.FILE).exists():
+        shared.kernels[precision.FILE] = judged = precision.Judged(folder)
+        if message := judged.other_weights([pair for match in matches for pair in match.pairs]):
+            warnings.warn(message, stacklevel=4)
     for match in matches:
         regions_file.add_regions(text, match, shared)
     shared.left_out |= {one.path: Fallback(OWN_COPIES) for one in shared.regions if not can_override(one.module)}

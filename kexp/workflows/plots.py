@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 
 from kexp.bench.roofline.roof import bandwidth
-from kexp.records import Ceilings, Roof, ShapeResult, shape_text
+from kexp.records import Ceilings, MixMeasured, Roof, ShapeResult, shape_text
 from kexp.search.calibration.findings import Findings
 
 MARKERS = "os^Dv<>"  # by arm; each shape has a colour
@@ -85,3 +86,18 @@ def plot_power(path: Path, findings: Findings, gate: str, threshold: float) -> N
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None})
+
+
+def plot_mixes(path: Path, mixes: Sequence[MixMeasured], loss: str) -> None:
+    """Speed against loss for each mix of precisions that was tried. A line leads from each loss to its bound."""
+    figure = Figure(figsize=(8, 4.2))
+    axes = figure.subplots(gridspec_kw=MARGINS)
+    for mix in mixes:
+        marker, label = ("*", f"{mix.name}, judged") if mix.split == "judge" else ("o", mix.name)
+        axes.plot([fmean(mix.losses), mix.bound], [mix.speedup] * 2, marker=marker, markevery=[0], label=label)
+    axes.axvline(mixes[0].max_loss, color="black", linestyle="--", label="accuracy.max_loss")
+    axes.axhline(1, color="grey", linewidth=1)
+    axes.set(xscale="log", xlabel=f"loss ({loss}), and its 95% bound", ylabel="speedup over exact precision")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+    figure.savefig(path)

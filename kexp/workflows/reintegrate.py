@@ -14,6 +14,8 @@ from kexp.errors import KexpError, check_choice
 from kexp.models.accuracy.verify import ordinary_error
 from kexp.models.baselines import BASELINES
 from kexp.models.plan import GATINGS, ModelPlan, Searched
+from kexp.models.precision.measuring import Criterion
+from kexp.models.precision.real_inputs import Accuracy
 from kexp.models.reintegration import Reintegration
 from kexp.models.selection import Choice
 from kexp.models.timing import ModelSettings, tolerance_of
@@ -26,6 +28,7 @@ from kexp.workflows.config.schema import ReintegrateConfig, VerdictConfig
 from kexp.workflows.gathering import find_extraction, searches
 from kexp.workflows.model_session import ModelSession, anchored, given, inherit, model_session
 from kexp.workflows.outcome import Outcome, Report, silent
+from kexp.workflows.precision import accuracy_fields, accuracy_plan, check_precision
 from kexp.workflows.resume import tagging_attempts
 from kexp.workflows.session import follow, gate_of, gate_params, store_of
 from kexp.workflows.summary import summary
@@ -44,18 +47,25 @@ def reintegrate(config: ReintegrateConfig, report: Report = silent) -> Reintegra
         extracted = find_extraction(store_of(config), config.run)
         config = inherit(config, extracted)
     with model_session("reintegrate", anchored(config), verdict_params(config), report) as session:
-        return judge(session, config, extracted, Study(), report)
+        return judge(session, config, extracted, Study(), accuracy_plan(session, config), report)
 
 
 def verdict_params(config: VerdictConfig) -> dict[str, Any]:
     if unknown := [name for name in config.baselines if name not in BASELINES]:
         raise KexpError(f"baselines names {unknown[0]!r}; for a model, choose from {', '.join(BASELINES)}.")
     check_choice("rewrites", config.rewrites, GATINGS)
-    return gate_params(gate_of(config.gate)) | {"rewrites": config.rewrites, "pack": config.pack}
+    check_precision(config)
+    chosen = {"rewrites": config.rewrites, "pack": config.pack, "precision": config.precision}
+    return gate_params(gate_of(config.gate)) | chosen
 
 
 def judge(
-    session: ModelSession, config: VerdictConfig, extracted: StoredRun | None, study: Study, report: Report
+    session: ModelSession,
+    config: VerdictConfig,
+    extracted: StoredRun | None,
+    study: Study,
+    accuracy: tuple[Accuracy, Criterion] | None,
+    report: Report,
 ) -> ReintegrateOutcome:
     """Reports its plan, reintegrates, and finishes the run."""
     run, dtype = session.run, session.scenarios[0].model.dtype
@@ -64,7 +74,8 @@ def judge(
     if extracted:
         run.tag("extract", extracted.id)
     searched, gate = [each for each in found if isinstance(each, Searched)], gate_of(config.gate)
-    plan = ModelPlan(session.scenarios, searched, gate, settings, config.baselines, config.rewrites, config.seed)
+    options = config.baselines, config.rewrites, config.seed, accuracy
+    plan = ModelPlan(session.scenarios, searched, gate, settings, *options)
     reintegration = Reintegration(plan, session.bench, study)
     notes = [each for each in found if isinstance(each, Note)]
     report(plan)
@@ -77,9 +88,11 @@ def judge(
     choice = reintegration.choice
     fields, bundle = _fields(plan, records, choice) | {"shipped": _shipped(reintegration)}, None
     fields |= {"summary": summary(records, breaks), "graph_breaks": breaks}
+    fields |= accuracy_fields(run, plan, records)
     if choice and fields["decision"] == "promoted":
         bundle = run.folder / "bundle"
-        evidence = {key: fields[key] for key in ("shapes", "checks", "kernels", "shipped", "rewrites", "left_out")}
+        kept = ("shapes", "checks", "kernels", "shipped", "rewrites", "left_out", "accuracy")
+        evidence = {key: fields[key] for key in kept}
         compiler.write_bundle(bundle, choice.candidate, {"run_id": run.id, "environment": run.params} | evidence)
     return ReintegrateOutcome(run, run.finish(fields | {"bundle": bundle}), records, plan, choice)
 

@@ -8,8 +8,20 @@ from typing import Any
 
 from kexp.errors import KexpError
 from kexp.gates import Gate
+from kexp.gates.accuracy import upper_bound
 from kexp.notation import ratio
-from kexp.records import Decided, DeviceSpec, FinalVerdict, Proposed, Record, ShapeResult, Trial, Workload, shape_text
+from kexp.records import (
+    Decided,
+    DeviceSpec,
+    FinalVerdict,
+    MixMeasured,
+    Proposed,
+    Record,
+    ShapeResult,
+    Trial,
+    Workload,
+    shape_text,
+)
 from kexp.search.outcome import candidate_fields, caveat_notes, result_fields
 from kexp.search.repeat import Replayed, checked_again, recomputed_final_verdict, recomputed_verdicts
 from kexp.search.search import SearchPlan, search
@@ -95,6 +107,10 @@ def _recompute(gate: Gate, earlier: Sequence[Record]) -> list[dict[str, Any]]:
         key, value = ("shape", shape_text(record.shape)) if isinstance(record, Decided) else ("gain", record.gain)
         stored, recomputed = record.verdict.decision, verdict and verdict.decision
         verdicts.append({key: value, "stored": stored, "recomputed": recomputed})
+    for mix in (record for record in earlier if isinstance(record, MixMeasured) and record.split == "judge"):
+        passed = mix.passed, upper_bound(mix.losses, mix.max_loss) < mix.max_loss
+        stored, recomputed = ("promoted" if each else "rejected" for each in passed)
+        verdicts.append({"shape": "accuracy", "stored": stored, "recomputed": recomputed})
     for final in (record for record in earlier if isinstance(record, FinalVerdict)):
         recomputed = recomputed_final_verdict(gate, earlier).decision
         verdicts.append({"shape": "all", "stored": final.decision, "recomputed": recomputed})

@@ -1,10 +1,12 @@
 """The sentence that a model's run ends with."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
+from kexp.models.precision.mixes import NOT_ACCURATE
 from kexp.models.selection import NOTHING_TO_REPLACE
 from kexp.notation import ratio
-from kexp.records import FinalVerdict, Record, ShapeResult, shape_text
+from kexp.records import FinalVerdict, MixMeasured, Record, ShapeResult, shape_text
 from kexp.search.outcome import interval_caveat, overall_speedup
 
 MOST_GRAPH_BREAKS = 3
@@ -26,15 +28,24 @@ def _verdict(records: Sequence[Record], is_traced: bool) -> str:
     speed = ", ".join(f"{ratio(interval)} {name}" for name, interval in speedup.items())
     if verdict.decision == "promoted":
         caveat = interval_caveat([result.decision for result in results], speedup)
-        return f"Promoted: the whole model was measured at {speed}. {caveat}".rstrip()
+        return f"Promoted: the whole model was measured at {speed}. {_loss(records)}{caveat}".rstrip()
     if verdict.decision == "inconclusive":
         return f"Inconclusive, so there is no bundle: {reason}."
+    if reason.startswith(NOT_ACCURATE):
+        return f"Rejected, since {reason}."
     if not speed and reason != NOTHING_TO_REPLACE:
         return f"Rejected, since no variant of the model was valid: {reason}."
     if not is_traced:
         measured = f"With kernels in the rest, it was measured at {speed}." if speed else "No kernel ran in the rest."
         return f"Rejected: the model could not be traced in full. {measured}"
     return f"Kernels cannot help here: {f'with them the model was measured at {speed}' if speed else reason}."
+
+
+def _loss(records: Sequence[Record]) -> str:
+    for mix in records:
+        if isinstance(mix, MixMeasured) and mix.split == "judge" and mix.passed:
+            return f"With {mix.name} layers its loss is {fmean(mix.losses):.2g}, and under {mix.bound:.2g} at 95%. "
+    return ""
 
 
 def _listed(breaks: Mapping[str, str]) -> str:

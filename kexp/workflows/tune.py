@@ -16,6 +16,7 @@ from kexp.workflows.extract import check_search, extract_targets, search_keys, t
 from kexp.workflows.model_session import anchored, model_session
 from kexp.workflows.optimize import optimize
 from kexp.workflows.outcome import Notice, Outcome, Report, silent
+from kexp.workflows.precision import accuracy_plan
 from kexp.workflows.profile import profile_model
 from kexp.workflows.reintegrate import ReintegrateOutcome, judge, verdict_params
 from kexp.workflows.resume import still_holds, take_over
@@ -35,14 +36,16 @@ def tune(config: TuneConfig, report: Report = silent) -> ReintegrateOutcome:
     config = anchored(config)
     with model_session("tune", config, verdict_params(config), report) as session:
         run, bench = session.run, session.bench  # its worker keeps the model, profile and traces for every stage
-        study = Study()
+        study, accuracy = Study(), accuracy_plan(session, config)
         if config.resume and (killed := take_over(run, study)):
             report(Notice(f"Resuming run {killed[0].id}, which was killed; resume=false starts afresh."))
             _keep_finished_stages(run, killed)
         _stage(run, "profile", partial(profile_model, config, within=bench), report)
         extracted = _stage(run, "extract", partial(extract_targets, config, config.search, within=bench), report)
         assert extracted.result is not None
-        for number, target in enumerate(worth_searching(targets_of(extracted.result), config.search), 1):
+        # A search would tune the exact GEMM, which a lower precision replaces.
+        targets = [each for each in targets_of(extracted.result) if not (accuracy and each.op == "linear")]
+        for number, target in enumerate(worth_searching(targets, config.search), 1):
             search = partial(optimize, search_config(target, config), within=bench)
             try:
                 _stage(run, f"optimize_{number}", search, report, f"optimize {target.label}")
@@ -50,7 +53,7 @@ def tune(config: TuneConfig, report: Report = silent) -> ReintegrateOutcome:
                 run.add(note := Note(f"{target.label} is not searched: {error}"))
                 report(Notice(note.text))
         report(StageStarted("reintegrate"))
-        return judge(session, config, extracted, study, report)
+        return judge(session, config, extracted, study, accuracy, report)
 
 
 def _keep_finished_stages(run: Run, killed: Sequence[StoredRun]) -> None:

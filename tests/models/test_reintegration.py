@@ -66,7 +66,7 @@ class ScriptedBench:
 
     def run(self, job, *arguments):
         if job is variants.generate:
-            return variants.Compiled(arguments[1], self.make(arguments[1]), {}, {})
+            return variants.Compiled(arguments[1], self.make(arguments[1]), {}, {}, ())
         try:
             return job(self.context, *arguments)
         except Wrong as fault:

@@ -227,6 +227,8 @@ class _Scheduler:
             "biases": [bias.detail for bias in biases],
             "transposed": step.kwargs["transposed"],
         }
+        if spec.precision != "exact":
+            binding |= {"precision": spec.precision, "names": step.kwargs["names"]}
         owners = [weight.detail[:-1] or weight.detail for weight in weights]
         words = "_".join([_path_name(owners[0]), *(str(path[-1]) for path in owners[1:3])])
         arguments = (self._dense(x), math.prod(x.shape[:-1]), THREADS, self._allocate(step), *fields)

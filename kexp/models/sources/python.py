@@ -1,6 +1,7 @@
 """A model that comes with `run`, a function that uses it as its service does. The inputs are the calls `run` makes."""
 
 import importlib
+import pickle
 import sys
 import traceback
 from collections import Counter
@@ -66,6 +67,20 @@ class PythonSource:
         finally:
             object.__setattr__(self.module, "__dict__", own)
 
+    def calls_of(self, run: Callable[[Any], object] | None) -> list[Recorded]:
+        """Every outermost call that `run`, or else the model's own, makes with no filled cache."""
+        recorded = []
+
+        def keep(path: str, _: nn.Module, call: ModelCall) -> None:
+            if tensors_in(call) and is_plain(call):
+                with torch.inference_mode(False), torch.no_grad():
+                    recorded.append(Recorded(path, copied(call)))
+
+        reseed(python_too=True)
+        with _outermost_calls(self.module, keep), blaming("accuracy.inputs" if run else "run"):
+            (run or self._run)(self.model)
+        return recorded
+
     def check_repeats(self) -> None:
         if self._record()[1] != self._counts:
             raise KexpError(
@@ -91,7 +106,7 @@ class PythonSource:
                         recorded.append(Recorded(path, copied(call)))
 
         reseed(python_too=True)
-        with _outermost_calls(self.module, keep), _blaming("run"):
+        with _outermost_calls(self.module, keep), blaming("run"):
             self._run(self.model)
         if not recorded:
             name = type(self.module).__name__
@@ -138,15 +153,23 @@ def _outermost_calls(root: nn.Module, listener: Callable[[str, nn.Module, ModelC
         yield
 
 
-def _from_function(target: str) -> tuple[Any, Callable[[Any], object]]:
+def user_function(target: str, key: str) -> Callable[..., Any]:
+    """Imports `package.module:function`, or loads the file in which `kexp.accelerate` left a function."""
+    if Path(target).is_absolute() and Path(target).name == snapshot.FUNCTION:
+        return pickle.loads(Path(target).read_bytes())
     module, _, name = target.partition(":")
     if not (name.isidentifier() and all(part.isidentifier() for part in module.split("."))):
-        raise KexpError(f"model.target is {target!r}; give package.module:function.")
+        raise KexpError(f"{key} is {target!r}; give package.module:function.")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
+    with blaming(f"{key}={target}"):
+        return getattr(importlib.import_module(module), name)
+
+
+def _from_function(target: str) -> tuple[Any, Callable[[Any], object]]:
     reseed(python_too=True)  # random weights and inputs are then the same in every worker
-    with _blaming(f"model.target={target}"):
-        made = getattr(importlib.import_module(module), name)()
+    with blaming(f"model.target={target}"):
+        made = user_function(target, "model.target")()
     if not (isinstance(made, tuple | list) and len(made) == 2):
         raise KexpError(f"{target} returns a {type(made).__name__}; return (model, run), where run(model) uses it.")
     return made[0], made[1]
@@ -158,12 +181,12 @@ def _from_snapshot(folder: Path) -> tuple[Any, Callable[[Any], object]]:
             f"model.target is {str(folder)!r}; give package.module:function. kexp.accelerate keeps no copy of a model, "
             "so no later command can go on from its run."
         )
-    with _blaming("Loading a copy of the model in a worker"):
+    with blaming("Loading a copy of the model in a worker"):
         return snapshot.load(folder)
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def blaming(what: str) -> Iterator[None]:
     """Turns an error in the user's code into one that names its line. The workers' log gets the traceback."""
     try:
         yield

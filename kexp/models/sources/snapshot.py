@@ -20,7 +20,7 @@ import torch
 from kexp.errors import KexpError
 from kexp.runtime.guards.code import IMMUTABLE_TYPE, is_library
 
-OBJECTS, SEARCH_PATH = "objects.pt", "sys_path.json"
+OBJECTS, SEARCH_PATH, FUNCTION = "objects.pt", "sys_path.json", "function.pickle"
 INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -59,6 +59,18 @@ def save(model: Any, run: Callable[[Any], object], folder: Path) -> list[str]:
         ) from None
     files = {name: getattr(sys.modules[name], "__file__", None) or "" for name in modules if modules[name]}
     return [name for name, file in files.items() if INSTALLED & set(Path(file).parts) and not is_library(name)]
+
+
+def save_function(function: Callable[..., Any], folder: Path) -> str:
+    """Returns the file, which a worker can load once it has loaded the model."""
+    folder.mkdir()
+    try:
+        (folder / FUNCTION).write_bytes(cloudpickle.dumps(function))
+    except Exception as error:
+        raise KexpError(
+            f"{folder.name} cannot be copied to kexp's workers ({type(error).__name__}: {error})."
+        ) from None
+    return str(folder / FUNCTION)
 
 
 def load(folder: Path) -> tuple[Any, Callable[[Any], object]]:

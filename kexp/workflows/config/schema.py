@@ -150,10 +150,19 @@ class ExtractConfig(ModelConfig):
 
 
 @dataclass
+class AccuracyConfig:
+    inputs: str | None
+    loss: str
+    max_loss: float | None
+
+
+@dataclass
 class VerdictConfig(ModelConfig):
     baselines: list[str]
     rewrites: str
     pack: bool
+    precision: str
+    accuracy: AccuracyConfig
 
 
 @dataclass

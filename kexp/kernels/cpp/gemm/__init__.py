@@ -57,8 +57,8 @@ def build(spec: Gemm | GemmChain, config: Config) -> Candidate:
     )
     layers = [vars(layer) | {"epilogue": render_epilogue(layer.epilogue)} for layer in chain.layers]
     values = {"dtype": chain.dtype, "elements": C_TYPES, "layers": layers, "tuning": config, "tile": TILES[tile]}
-    values |= {"precision": chain.precision, "max_int8_depth": MAX_DEPTH}
-    sources = fill("gemm", "gemm.cpp", heading=f"{chain.title}\n{tuned}", entry=chain.entry, **values)
+    rounding = {"precision": chain.precision, "max_int8_depth": MAX_DEPTH}
+    sources = fill("gemm", "gemm.cpp", heading=f"{chain.title}\n{tuned}", entry=chain.entry, **values, **rounding)
     if chain.rest and rest:
         sources |= {f"rest/{name}": text for name, text in rows.build(chain.rest[0], rest).sources.items()}
     params = {name: value for name, value in config._asdict().items() if name != "rest"}

@@ -11,6 +11,8 @@ from kexp.runtime.kernel import import_entry
 PLAIN_ATTENTION = {"is_causal": False, "scale": None, "mask_kind": None, "keys": None, "group": 1}
 SMALL = {
     "linear": ({"has_bias": True}, (130, 200, 600)),
+    "linear_int8": ({"has_bias": True}, (130, 200, 600)),
+    "linear_bfloat16": ({"has_bias": True}, (130, 200, 600)),
     "matmul": ({}, (40, 200, 600)),
     "gated_mlp": ({}, (20, 96, 64)),
     "attention": (PLAIN_ATTENTION, (1, 2, 300, 32)),

@@ -30,6 +30,22 @@ pack_weight(panels, w, 37, 601, 601, 1, 1, storage_of(w, 37, 601, 601, 1, 1));
 run_linear(x, panels, 13, 37, 601, 0, 0, 96, 512, false, 1, bias, out);
 fwrite(out, sizeof(T), 13 * 37, stdout);
 """
+INT8 = """
+T *x = receive<T>(13 * 601), *w = receive<T>(37 * 601), *smoothing = receive<T>(601), *out = new T[13 * 37];
+char* panels = static_cast<char*>(aligned_alloc(64, 1 << 20));
+pack_weight(panels, w, 37, 601, 601, 1, 1, smoothing);
+run_linear(x, panels, 13, 37, 601, 0, 0, 96, 512, false, 1, nullptr, out);
+fwrite(out, sizeof(T), 13 * 37, stdout);
+"""
+BFLOAT16 = """
+T* x = receive<T>(13 * 601);
+W* w = receive<W>(37 * 601);
+T* out = new T[13 * 37];
+char* panels = static_cast<char*>(aligned_alloc(64, 1 << 20));
+pack_weight(panels, w, 37, 601, 601, 1, 1, OWN_TYPE);
+run_linear(x, panels, 13, 37, 601, 0, 0, 96, 512, false, 1, nullptr, out);
+fwrite(out, sizeof(T), 13 * 37, stdout);
+"""
 # Two heads that share their keys and values: all 21 queries under a causal mask, a boolean one, and one query alone.
 ATTENTION = """
 T *q = receive<T>(2 * 21 * 19), *k = receive<T>(70 * 19), *v = receive<T>(70 * 19), *out = new T[2 * 21 * 19];
@@ -73,3 +89,20 @@ def test_neon_agrees_with_float64(name, dtype, architecture, workload, propose, 
     got = emulate(write(candidate.sources), candidate.native_sources[0], body, architecture, tensors)
     ulps = 16 if dtype == "float32" else 1
     torch.testing.assert_close(got, wanted, rtol=0, atol=ulps * torch.finfo(tensors[0].dtype).eps * wanted.abs().max())
+
+
+@pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
+def test_int8_gives_the_same_bits_on_arm_as_here(architecture, workload, propose, write, load):
+    torch.manual_seed(0)
+    [candidate] = propose(workload("linear_int8"))
+    x, weight, smoothing = torch.randn(13, 601), torch.randn(37, 601), torch.rand(601) + 0.5
+    got = emulate(write(candidate.sources), "gemm.cpp", INT8, architecture, [x, weight, smoothing])
+    assert got.equal(load(candidate)(x, weight, None, smoothing).double().flatten())
+
+
+def test_float32_is_rounded_for_the_bfloat16_dot_product(workload, propose, write):
+    torch.manual_seed(0)
+    [candidate] = propose(workload("linear_bfloat16"))
+    x, weight = torch.randn(13, 601), torch.randn(37, 601).bfloat16()
+    got = emulate(write(candidate.sources), "gemm.cpp", BFLOAT16, "armv8.6-a", [x, weight])
+    torch.testing.assert_close(got, (x.bfloat16().double() @ weight.double().T).flatten(), rtol=0, atol=2e-4)

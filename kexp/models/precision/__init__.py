@@ -1,0 +1,1 @@
+"""Lower precision for a model's linear layers, under the accuracy gate."""

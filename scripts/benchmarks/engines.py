@@ -1,0 +1,187 @@
+"""The engines that lower precision is compared on. Each has a process of its own, which is stopped between turns."""
+
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+MOST_TOKENS = 2304  # of a decoder's context
+
+
+class Engine:
+    """Calls the methods of `make(*arguments)` in another process."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        spawning = multiprocessing.get_context("spawn")
+        self._connection, theirs = spawning.Pipe()
+        self._process = spawning.Process(target=_serve, args=(theirs, make, arguments))
+        self._process.start()
+        theirs.close()
+        self._connection.recv()
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        self._signal(signal.SIGCONT)
+        self._connection.send((method, arguments))
+        answer = self._connection.recv()
+        self._signal(signal.SIGSTOP)  # idle thread pools spin
+        return answer
+
+    def memory_mib(self) -> list[int]:
+        """Resident at the peak, and now."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return [int(status.partition(key)[2].split()[0]) >> 10 for key in ("VmHWM:", "VmRSS:")]
+
+    def close(self) -> None:
+        self._process.kill()
+
+    def _signal(self, number: int) -> None:
+        assert self._process.pid
+        os.kill(self._process.pid, number)
+
+
+def _serve(connection: Connection, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    engine = make(*arguments)
+    connection.send(None)
+    while True:
+        method, arguments = connection.recv()
+        connection.send(getattr(engine, method)(*arguments))
+
+
+def _in_torch(loader: str, model_id: str, bundle: str | None, threads: int) -> Any:
+    import torch
+    import transformers
+
+    import kexp.runtime
+
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(threads)
+    model = getattr(transformers, loader).from_pretrained(model_id, dtype=torch.float32).eval()
+    if bundle:
+        kexp.runtime.apply(model, bundle).offload(Path(bundle).parent)
+    return model
+
+
+class Encoder:
+    def states(self, tokens: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def embed(self, sentences: list[np.ndarray]) -> np.ndarray:
+        return np.stack([self.states(tokens[None])[0].mean(0, dtype=np.float64) for tokens in sentences])
+
+    def time_s(self, tokens: np.ndarray) -> float:
+        times = []
+        for _ in range(4 if tokens.size > 256 else 12):
+            start = time.perf_counter()
+            self.states(tokens)
+            times.append(time.perf_counter() - start)
+        return median(times[1:])
+
+
+def encoder_inputs(tokens: np.ndarray) -> dict[str, np.ndarray]:
+    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+
+
+class TorchEncoder(Encoder):
+    def __init__(self, model_id: str, bundle: str | None, threads: int) -> None:
+        import torch
+
+        self._model, self._tensor = _in_torch("AutoModel", model_id, bundle, threads), torch.from_numpy
+
+    def states(self, tokens: np.ndarray) -> np.ndarray:
+        return self._model(**{name: self._tensor(x) for name, x in encoder_inputs(tokens).items()})[0].numpy()
+
+
+class OpenVinoEncoder(Encoder):
+    def __init__(self, path: Path, floats: str, threads: int) -> None:
+        import openvino
+
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": floats, "PERFORMANCE_HINT": "LATENCY"}
+        self._request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+
+    def states(self, tokens: np.ndarray) -> np.ndarray:
+        return self._request.infer(encoder_inputs(tokens), share_inputs=True, share_outputs=True)[0]
+
+
+class Decoder:
+    """Every engine is driven by the same greedy loop, a step at a time."""
+
+    def logits(self, tokens: list[int], start: int, every: bool = False) -> np.ndarray:
+        """Of the last token or of each. The cache holds `start` tokens, and is emptied if that is 0."""
+        raise NotImplementedError
+
+    def rates(self, prompt: list[int], steps: int) -> tuple[float, float]:
+        """Tokens a second in the prefill, and in decoding."""
+        start = time.perf_counter()
+        token = int(self.logits(prompt, 0)[-1].argmax())
+        first = time.perf_counter()
+        for step in range(steps):
+            token = int(self.logits([token], len(prompt) + step)[-1].argmax())
+        return len(prompt) / (first - start), steps / (time.perf_counter() - first)
+
+
+class TorchDecoder(Decoder):
+    """Through `generate`, as its users run it, which costs more for each token than the loop does."""
+
+    def __init__(self, model_id: str, bundle: str | None, threads: int) -> None:
+        self._model = _in_torch("AutoModelForCausalLM", model_id, bundle, threads)
+
+    def logits(self, tokens: list[int], start: int, every: bool = False) -> np.ndarray:
+        import torch
+
+        return self._model(input_ids=torch.tensor([tokens])).logits[0].numpy()
+
+    def rates(self, prompt: list[int], steps: int) -> tuple[float, float]:
+        import torch
+
+        tokens, clock, start = torch.tensor([prompt]), _Clock(), time.perf_counter()
+        length = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1}
+        mask = torch.ones_like(tokens)
+        self._model.generate(input_ids=tokens, attention_mask=mask, do_sample=False, streamer=clock, **length)
+        return len(prompt) / (clock.times[1] - start), steps / (clock.times[-1] - clock.times[1])
+
+
+class _Clock:
+    """A streamer, which gets the prompt and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class LlamaCppDecoder(Decoder):
+    def __init__(self, path: Path, threads: int) -> None:
+        import llama_cpp
+
+        self._api = api = llama_cpp
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        settings = api.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.n_ctx = settings.n_batch = MOST_TOKENS
+        self._context, self._batch = api.llama_init_from_model(model, settings), api.llama_batch_init(MOST_TOKENS, 0, 1)
+        self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    def logits(self, tokens: list[int], start: int, every: bool = False) -> np.ndarray:
+        api, batch = self._api, self._batch
+        if start == 0:
+            api.llama_memory_clear(api.llama_get_memory(self._context), False)
+        batch.n_tokens = len(tokens)
+        for place, token in enumerate(tokens):
+            batch.token[place], batch.pos[place] = token, start + place
+            batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
+            batch.logits[place] = every or place + 1 == len(tokens)
+        if status := api.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        shape = len(tokens) if every else 1, self._vocabulary
+        return np.ctypeslib.as_array(api.llama_get_logits(self._context), shape)

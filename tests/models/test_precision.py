@@ -1,0 +1,174 @@
+"""The accuracy gate and the choice of a mix, in this process. Only the clock is scripted."""
+
+import dataclasses
+import random
+import warnings
+from contextlib import nullcontext
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from kexp import compiler, runtime
+from kexp.errors import KexpError
+from kexp.gates import SequentialGate
+from kexp.models import inputs
+from kexp.models.plan import ModelPlan
+from kexp.models.precision.losses import loss_for
+from kexp.models.precision.measuring import criterion
+from kexp.models.precision.mixes import NOT_ACCURATE, Mixes
+from kexp.models.precision.real_inputs import Accuracy, splits
+from kexp.models.scenario import ModelSpec, Scenario
+from kexp.models.selection import Choice, Selection
+from kexp.models.sources.loading import load
+from kexp.models.timing import ModelSettings
+from kexp.models.variants import default_variant, generate
+from kexp.records import MixMeasured, Proposed, Replicate, Timing, Trial
+from kexp.search.study import Study
+
+CPU = torch.device("cpu")
+GATE = SequentialGate(0.01, 1, 0.5, alpha=0.001, give_up=0.03, max_replicates=150)
+TINY = Scenario(ModelSpec("tiny", {"layers": 1, "width": 32}))
+# `probe` takes the difference of two nearly equal sums, which no rounded product survives.
+MODEL = """
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.probe, self.out = nn.Linear(64, 256), nn.Linear(64, 64, False), nn.Linear(256, 32)
+        self.probe.weight.data[32:] = self.probe.weight.data[:32] + torch.randn(32, 64) / 4000
+
+    def forward(self, x):
+        sums = self.probe(x)
+        return self.out(self.wide(x)) + 100 * (sums[:, :32] - sums[:, 32:])
+
+
+def get_inputs():
+    return [torch.randn(4, 64)]
+
+
+def get_init_inputs():
+    return []
+"""
+
+
+class InProcess:
+    def __init__(self, context, mix_ns):
+        self.context, self.device, self.mix_ns = context, context.device.spec, mix_ns
+
+    def run(self, job, *arguments):
+        return job(self.context, *arguments)
+
+    def build(self, candidates):
+        pass
+
+    def validate(self, workload, candidate, seed):
+        return Trial(workload.shape, candidate.sha256, "valid")
+
+    def lasting(self, seconds):
+        return nullcontext()
+
+    def warm_replicate(self, subject, arms, seed):
+        return Replicate(seed, {"exact": Timing((100.0,) * 4, 1), "mix": Timing((self.mix_ns,) * 4, 1)})
+
+
+@pytest.fixture
+def mixed(context, tmp_path):
+    (tmp_path / "model.py").write_text(MODEL)
+    save_file({"x": torch.randn(160, 64, generator=torch.Generator().manual_seed(0))}, tmp_path / "real.safetensors")
+    [scenario] = inputs.resolve(
+        context, [Scenario(ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}}))]
+    )
+
+    def choose(precision, max_loss=None, mix_ns=50.0):
+        accuracy = Accuracy(precision, scenario, "auto", max_loss, str(tmp_path / "real.safetensors"), 0)
+        plan = ModelPlan((scenario,), [], GATE, ModelSettings(1e-5, True))
+        selection = Selection(plan, InProcess(context, mix_ns), Study())
+        exact = Choice(**vars(generate(context, (scenario,), default_variant("cpu"))), checks=[])
+        steps, mixes = Mixes(selection, exact, accuracy, criterion(context, accuracy)).run(), []
+        try:
+            while record := next(steps):
+                mixes += [record] if isinstance(record, MixMeasured) else []
+                for name, text in record.candidate.sources.items() if isinstance(record, Proposed) else ():
+                    (path := context.sources / record.candidate.sha256 / name).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_text(text)
+        except StopIteration as end:
+            return end.value, mixes, selection.obstacle
+
+    choose.model = load(scenario.model, CPU).module
+    return choose
+
+
+def test_the_layer_that_costs_too_much_stays_exact_and_one_mix_is_judged(mixed, tmp_path):
+    choice, mixes, _ = mixed("int8")
+    assert [(mix.name, mix.split, mix.passed) for mix in mixes] == [
+        ("3 int8", "choose", False),
+        ("2 int8 and 1 exact", "choose", True),
+        ("2 int8 and 1 exact", "judge", True),
+    ]
+    assert mixes[-1].kept_exact == ("probe.weight",) and len(mixes[-1].losses) == 100 and min(mixes[-1].losses) > 1e-7
+
+    compiler.write_bundle(tmp_path / "bundle", choice.candidate, {})
+    model, x = mixed.model, torch.randn(9, 64)
+    with warnings.catch_warnings(action="error"), runtime.apply(model, tmp_path / "bundle") as handle:
+        before = model(x)
+        assert model(x[2:4]).allclose(before[2:4], atol=1e-4) and any("int8" in label for label in handle.kernel_calls)
+        handle.offload(tmp_path)
+        assert model(x).equal(before) and not handle.fallbacks
+        files = (each for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path)))
+        [mapped] = [each for each in files if not each.path.endswith(".so")]
+        assert mapped.size >= sum(layer.weight.nbytes for layer in model.children())
+        model.wide.weight[3, 5] += 1
+        with pytest.warns(UserWarning, match="wide.weight is not the weight"):
+            assert not model(x).equal(before)
+    with pytest.warns(UserWarning, match="wide.weight is not the weight"):
+        runtime.apply(model, tmp_path / "bundle").undo()
+
+
+def test_a_limit_that_no_mix_meets_rejects_int8(mixed):
+    choice, mixes, obstacle = mixed("int8", max_loss=1e-9)
+    assert choice is None and obstacle.startswith(NOT_ACCURATE) and {mix.split for mix in mixes} == {"choose"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("keys", [{"max_loss": 1e-12}, {"mix_ns": 120.0}])
+def test_auto_stays_exact_where_no_mix_is_both_accurate_and_faster(mixed, keys):
+    choice, mixes, _ = mixed("auto", **keys)
+    assert not choice.variant.mix.precisions and any("bfloat16" in mix.name for mix in mixes)
+
+
+def requests(tmp_path, lines):
+    (tmp_path / "requests.txt").write_text("\n".join(lines))
+    return Accuracy("int8", TINY, "auto", None, str(tmp_path / "requests.txt"), 0)
+
+
+def test_no_input_is_in_two_splits(context, tmp_path):
+    lines = [f"request {number}" for number in range(120)]
+    _, *parts = splits(requests(tmp_path, random.Random(0).sample(lines * 2, 240)), CPU)
+    texts = [bytes(call.kwargs["input_ids"][0].tolist()).decode() for part in parts for call in part]
+    assert list(map(len, parts)) == [15, 30, 75] and sorted(texts) == sorted(lines)
+
+
+def test_too_few_real_inputs_are_refused_with_what_to_give(context, tmp_path):
+    repeated = requests(tmp_path, ["one", "two"] * 100)
+    with pytest.raises(KexpError, match=r"at least 100 .* there are 2\. Give accuracy\.inputs="):
+        criterion(context, repeated)
+    with pytest.raises(KexpError, match="made-up inputs are no evidence"):
+        criterion(context, dataclasses.replace(repeated, inputs=None))
+
+
+def test_padding_does_not_count_and_a_lone_logit_does():
+    wanted, mask = {"logits": torch.randn(1, 4, 9)}, torch.tensor([[True, True, False, False]])
+    got = {"logits": wanted["logits"] * mask[..., None]}
+    assert loss_for("auto", wanted, False).measure(got, wanted, mask) == (0, 1)
+    score, flipped = {"logits": torch.tensor([[2.0]])}, {"logits": torch.tensor([[-2.0]])}
+    assert loss_for("auto", score, False).measure(flipped, score, None) == (pytest.approx(1.523, abs=1e-3), 0)
+
+
+def test_an_output_of_unknown_meaning_asks_for_a_loss():
+    with pytest.raises(KexpError, match=r"Give accuracy\.loss="):
+        loss_for("auto", torch.randn(1, 3), False)
