@@ -32,6 +32,8 @@ class Reintegration:
         self.choice = yield from selection.run()
         if self.choice and plan.accuracy:
             self.choice = yield from Mixes(selection, self.choice, *plan.accuracy).run()
+        elif self.choice:
+            self.choice = yield from selection.with_gated_rewrites(self.choice)
         self.bench.retire()  # it holds the traces, and whatever the losing variants left behind
         results = [ShapeResult(each.shape, "rejected", selection.obstacle, self.claim(each)) for each in plan.scenarios]
         try:

@@ -10,6 +10,7 @@ from statistics import fmean
 from kexp.bench.bench import Bench
 from kexp.bench.tolerance import EAGER_ERRORS
 from kexp.bench.worker import JobFailed
+from kexp.compiler.passes.precision import EXACT
 from kexp.kernels.spec import Gemm, KernelSpec, RowOp
 from kexp.models import variants
 from kexp.models.accuracy.verify import Check, verify
@@ -59,9 +60,13 @@ class Selection:
         if choice and (lost := {each.spec: None for each in self.plan.searched if each.spec not in tuned}):
             name = f"{choice.variant.name}, no {'; '.join(spec.label for spec in lost)}"
             choice = yield from self.challenge(choice, name, {**choice.variant.kernels, **lost})
-        for group in [(name,) for name in whole.rewrites] if self.plan.gating == "each" else [whole.rewrites]:
-            if choice and (sound := [name for name in group if name in choice.variant.rewrites]):
-                choice = yield from self.gate_rewrites(choice, sound)
+        return choice
+
+    def with_gated_rewrites(self, choice: Choice) -> Steps[Choice]:
+        rewrites = choice.variant.rewrites
+        for group in [(name,) for name in rewrites] if self.plan.gating == "each" else [rewrites]:
+            if group:
+                choice = yield from self.gate_rewrites(choice, group)
         return choice
 
     def first_valid(self, whole: Variant) -> Steps[Choice | None]:
@@ -93,6 +98,8 @@ class Selection:
 
     def verified(self, compiled: Compiled | None) -> Steps[Choice | None]:
         """Validate its default kernels as ops, and go on without those that fail. Then verify the whole model."""
+        if compiled and compiled.variant.mix.precisions:
+            return (yield from self._verified_as_exact(compiled))
         while compiled and (invalid := (yield from self.invalid_kernels(compiled))):
             variant, parts = compiled.variant, [str(Part("kernel", spec)) for spec in invalid]
             kernels, left_out = {**variant.kernels, **dict.fromkeys(invalid)}, (*variant.left_out, *parts)
@@ -116,6 +123,14 @@ class Selection:
         missed = tuple(check.name for check in judged if not check.fast_calls)
         yield Trial(scenarios[0].shape, sha256, "valid", passed=len(judged), not_covered=missed, budget_used=used)
         return Choice(**vars(compiled), checks=checks)
+
+    def _verified_as_exact(self, mixed: Compiled) -> Steps[Choice | None]:
+        """Rounding would hide a fault, so a mix's forwards are verified with exact GEMMs in place of its own."""
+        variant = dataclasses.replace(mixed.variant, name=f"{mixed.variant.name}, as exact", mix=EXACT)
+        exact = yield from self.verified((yield from self.compiled(variant)))
+        if exact is None or exact.variant != variant or (yield from self.invalid_kernels(mixed)):
+            return None
+        return Choice(**vars(mixed), checks=exact.checks)
 
     def invalid_kernels(self, compiled: Compiled) -> Steps[list[KernelSpec]]:
         """A promoted kernel was validated by its search."""

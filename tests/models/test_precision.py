@@ -88,7 +88,7 @@ def mixed(context, tmp_path):
         accuracy = Accuracy(precision, scenario, "auto", max_loss, str(tmp_path / "real.safetensors"), 0)
         plan = ModelPlan((scenario,), [], GATE, ModelSettings(1e-5, True))
         selection = Selection(plan, InProcess(context, mix_ns), Study())
-        exact = Choice(**vars(generate(context, (scenario,), default_variant("cpu"))), checks=[])
+        exact = Choice(**vars(generate(context, (scenario,), default_variant("cpu", rewrites=False))), checks=[])
         steps, mixes = Mixes(selection, exact, accuracy, criterion(context, accuracy)).run(), []
         try:
             while record := next(steps):
@@ -120,7 +120,7 @@ def test_the_layer_that_costs_too_much_stays_exact_and_one_mix_is_judged(mixed, 
         handle.offload(tmp_path)
         assert model(x).equal(before) and not handle.fallbacks
         files = (each for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path)))
-        [mapped] = [each for each in files if not each.path.endswith(".so")]
+        [mapped] = [each for each in files if each.path.endswith("(deleted)")]
         assert mapped.size >= sum(layer.weight.nbytes for layer in model.children())
         model.wide.weight[3, 5] += 1
         with pytest.warns(UserWarning, match="wide.weight is not the weight"):

@@ -36,10 +36,11 @@ class Mixes:
             obstacle = yield from self._choose()
             if not obstacle:
                 chosen, compiled = max(self.passed, key=lambda each: each[0].speedup)
-                judged = self._measured(compiled, "judge", chosen.speedup)
+                choice = yield from self.selection.with_gated_rewrites(Choice(**vars(compiled), checks=self.exact.checks))
+                judged = self._measured(choice, "judge", chosen.speedup)
                 yield judged
                 if judged.passed:
-                    return Choice(**vars(compiled), checks=self.exact.checks)
+                    return choice
                 obstacle = f"the loss of {judged.name} is bounded by {judged.bound:.2g}, not by accuracy.max_loss"
         except JobFailed as failed:
             obstacle = f"its loss could not be measured, since {failed.reason}"
@@ -47,7 +48,7 @@ class Mixes:
         if self.accuracy.precision != "auto":
             return None
         yield Note(f"It goes on in exact precision: {obstacle}.")
-        return self.exact
+        return (yield from self.selection.with_gated_rewrites(self.exact))
 
     def _choose(self) -> Steps[str | None]:
         """Fills `passed`, or returns why it stays empty."""
@@ -103,7 +104,7 @@ class Mixes:
         forecast = [MARGIN * loss for loss in itertools.islice(itertools.cycle(losses), self.criterion.inputs["judge"])]
         bound = upper_bound(losses if split == "judge" else forecast, limit)
         exact = tuple(name for layer in self.layers for name in layer if name not in precisions)
-        name, sha256 = compiled.variant.name, compiled.candidate.sha256
+        name, sha256 = compiled.variant.name.partition(",")[0], compiled.candidate.sha256
         return MixMeasured(name, sha256, split, tuple(losses), agreement, bound, limit, speedup, exact)
 
 
