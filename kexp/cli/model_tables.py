@@ -32,7 +32,7 @@ def show_profile(scenario: Scenario, wall_ns: float, hotspots: Sequence[Hotspot]
             f"{each.share:.1%}",
             str(each.calls or ""),
             "" if each.ceiling_fraction is None else f"{each.ceiling_fraction:.0%} {each.limit}",
-            f"{each.projected_speedup:.2f}x",
+            "" if each.projected_speedup is None else f"{each.projected_speedup:.2f}x",
         ]
         for each in hotspots[:top]
     ]

@@ -1,11 +1,11 @@
 """The engines that lower precision is compared on. Each has a process of its own, which is stopped between turns."""
 
-import multiprocessing
-import os
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,21 +16,21 @@ MOST_TOKENS = 2304  # of a decoder's context
 
 
 class Engine:
-    """Calls the methods of `make(*arguments)` in another process."""
+    """Calls the methods of `make(*arguments)` in another process, which imports only what that needs."""
 
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
-        spawning = multiprocessing.get_context("spawn")
-        self._connection, theirs = spawning.Pipe()
-        self._process = spawning.Process(target=_serve, args=(theirs, make, arguments))
-        self._process.start()
-        theirs.close()
+        self._connection, theirs = Pipe()
+        with theirs:
+            code = f"from benchmarks.engines import serve; serve({theirs.fileno()})"
+            self._process = subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
+        self._connection.send((make, arguments))
         self._connection.recv()
 
     def __call__(self, method: str, *arguments: Any) -> Any:
-        self._signal(signal.SIGCONT)
+        self._process.send_signal(signal.SIGCONT)
         self._connection.send((method, arguments))
         answer = self._connection.recv()
-        self._signal(signal.SIGSTOP)  # idle thread pools spin
+        self._process.send_signal(signal.SIGSTOP)  # idle thread pools spin
         return answer
 
     def memory_mib(self) -> list[int]:
@@ -40,13 +40,12 @@ class Engine:
 
     def close(self) -> None:
         self._process.kill()
-
-    def _signal(self, number: int) -> None:
-        assert self._process.pid
-        os.kill(self._process.pid, number)
+        self._process.wait()
 
 
-def _serve(connection: Connection, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    make, arguments = connection.recv()
     engine = make(*arguments)
     connection.send(None)
     while True:

@@ -4,6 +4,7 @@ import dataclasses
 import random
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import psutil
 import pytest
@@ -80,9 +81,8 @@ class InProcess:
 def mixed(context, tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     save_file({"x": torch.randn(160, 64, generator=torch.Generator().manual_seed(0))}, tmp_path / "real.safetensors")
-    [scenario] = inputs.resolve(
-        context, [Scenario(ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}}))]
-    )
+    spec = ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}})
+    [scenario] = inputs.resolve(context, [Scenario(spec)])
 
     def choose(precision, max_loss=None, mix_ns=50.0):
         accuracy = Accuracy(precision, scenario, "auto", max_loss, str(tmp_path / "real.safetensors"), 0)
@@ -120,7 +120,7 @@ def test_the_layer_that_costs_too_much_stays_exact_and_one_mix_is_judged(mixed, 
         handle.offload(tmp_path)
         assert model(x).equal(before) and not handle.fallbacks
         files = (each for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path)))
-        [mapped] = [each for each in files if each.path.endswith("(deleted)")]
+        [mapped] = [each for each in files if not Path(each.path).exists()]
         assert mapped.size >= sum(layer.weight.nbytes for layer in model.children())
         model.wide.weight[3, 5] += 1
         with pytest.warns(UserWarning, match="wide.weight is not the weight"):

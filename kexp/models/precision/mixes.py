@@ -36,7 +36,9 @@ class Mixes:
             obstacle = yield from self._choose()
             if not obstacle:
                 chosen, compiled = max(self.passed, key=lambda each: each[0].speedup)
-                choice = yield from self.selection.with_gated_rewrites(Choice(**vars(compiled), checks=self.exact.checks))
+                choice = yield from self.selection.with_gated_rewrites(
+                    Choice(**vars(compiled), checks=self.exact.checks)
+                )
                 judged = self._measured(choice, "judge", chosen.speedup)
                 yield judged
                 if judged.passed:
