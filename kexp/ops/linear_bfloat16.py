@@ -30,7 +30,7 @@ def rounded(x: np.ndarray, weight: np.ndarray, *rest: Any) -> Arguments:
 def lowered(exact: Op, baseline: Callable[..., Any]) -> Op:
     """The bfloat16 form of an op whose first arguments are x and weight."""
     formula = f"{exact.formula}; x and weight are rounded to bfloat16"
-    return dataclasses.replace(on_rounded_arguments(exact, rounded), formula=formula, baseline=baseline)
+    return dataclasses.replace(on_rounded_arguments(exact, rounded, per_lane=2), formula=formula, baseline=baseline)
 
 
 OP = lowered(linear.OP, linear_bfloat16)

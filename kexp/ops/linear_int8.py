@@ -72,7 +72,7 @@ def lowered(exact: Op, baseline: Callable[..., Any]) -> Op:
         return [Case(values, (7, shape[-2], k), values) for values, k in EXTREMES.items()] + exact.cases(shape)
 
     return dataclasses.replace(
-        on_rounded_arguments(exact, rounded),
+        on_rounded_arguments(exact, rounded, per_lane=4),
         formula=f"{exact.formula}; x * smoothing and weight / smoothing are rotated and rounded to int8",
         baseline=baseline,
         inputs=inputs,

@@ -91,10 +91,20 @@ class Op:
         return [each.name for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)][2:]
 
 
-def on_rounded_arguments(exact: Op, rounded: Callable[..., Arguments]) -> Op:
-    """An op whose reference and tolerance are those of `exact`, on what `rounded` makes of the float64 arguments."""
+def on_rounded_arguments(exact: Op, rounded: Callable[..., Arguments], per_lane: int) -> Op:
+    """A GEMM whose reference and tolerance are those of `exact`, on what `rounded` makes of the float64 arguments.
+
+    `per_lane` of its terms take the memory and the multiply-add of one float32, and are counted as one.
+    """
+
+    def counts(shape: Shape, **options: Any) -> Counts:
+        whole, weight = exact.counts(shape, **options), shape[-2] * shape[-1]
+        moved = whole.elements_moved - weight + weight // per_lane
+        return replace(whole, flops=whole.flops // per_lane, elements_moved=moved)
+
     return replace(
         exact,
+        counts=counts,
         reference=lambda *arguments: exact.reference(*rounded(*arguments)),
         scale=lambda arguments, *rest: exact.scale(rounded(*arguments), *rest),
     )

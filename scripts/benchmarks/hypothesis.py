@@ -21,7 +21,7 @@ T = TypeVar("T")
 REPLICATES = 3
 # Beside each op's own shape: one token, and a short request.
 SMALLER = {
-    **dict.fromkeys(("linear", "matmul", "gated_mlp"), ("1x1536x576", "16x1536x576")),
+    **dict.fromkeys(("linear", "linear_bfloat16", "linear_int8", "matmul", "gated_mlp"), ("1x1536x576", "16x1536x576")),
     **dict.fromkeys(("rope", "rope_interleaved"), ("1x9x1x64", "1x9x128x64")),
     "attention": ("1x12x1x64", "1x12x64x64"),
     "cross_entropy": ("1x4096", "16x49152"),

@@ -1,5 +1,6 @@
 """The accuracy gate and the choice of a mix, in this process. Only the clock is scripted."""
 
+import copy
 import dataclasses
 import random
 import warnings
@@ -113,7 +114,7 @@ def test_the_layer_that_costs_too_much_stays_exact_and_one_mix_is_judged(mixed, 
     assert mixes[-1].kept_exact == ("probe.weight",) and len(mixes[-1].losses) == 100 and min(mixes[-1].losses) > 1e-7
 
     compiler.write_bundle(tmp_path / "bundle", choice.candidate, {})
-    model, x = mixed.model, torch.randn(9, 64)
+    model, x = copy.deepcopy(mixed.model), torch.randn(9, 64)
     with warnings.catch_warnings(action="error"), runtime.apply(model, tmp_path / "bundle") as handle:
         before = model(x)
         assert model(x[2:4]).allclose(before[2:4], atol=1e-4) and any("int8" in label for label in handle.kernel_calls)
