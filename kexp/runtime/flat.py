@@ -67,9 +67,14 @@ def fresh_address(tensor: torch.Tensor) -> int:
     if not nbytes:
         raise ValueError(EMPTY)
     if nbytes >= MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % mmap.PAGESIZE
-        _madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)  # only advice, so it may fail
+        advise(address, nbytes, mmap.MADV_HUGEPAGE)
     return address
+
+
+def advise(address: int, nbytes: int, advice: int) -> None:
+    """`madvise` from the first page boundary on. It is only advice, so it may fail."""
+    skipped = -address % mmap.PAGESIZE
+    _madvise(address + skipped, max(nbytes - skipped, 0), advice)
 
 
 def edited(function: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:

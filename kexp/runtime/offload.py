@@ -9,6 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from kexp.runtime.flat import advise
+
+PAGE_OUT = 21  # Linux's MADV_PAGEOUT, which loses no data
+
 
 @contextlib.contextmanager
 def offloaded(weights: Sequence[torch.Tensor], folder: str | os.PathLike[str]) -> Iterator[None]:
@@ -29,6 +33,7 @@ def offloaded(weights: Sequence[torch.Tensor], folder: str | os.PathLike[str]) -
     with torch.inference_mode(False):
         for weight, start in zip(movable, starts, strict=True):
             values = torch.frombuffer(mapping, dtype=weight.dtype, count=weight.numel(), offset=start)
+            advise(weight.data_ptr(), weight.nbytes, PAGE_OUT)  # it may lie in a checkpoint that stays mapped
             weight.data = values.view(weight.shape)
     yield
     mapping.madvise(mmap.MADV_DONTNEED)

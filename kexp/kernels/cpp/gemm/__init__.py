@@ -38,10 +38,11 @@ def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Co
     packed_rows = min(max(X_BLOCK_BYTES // (k if is_int8 else 4 * k), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
     block = packed_rows if chain.layers[0].constant else COPYING_BLOCK_ROWS
     rest = chain.rest and rows.configs(*chain.rest, device)[0]
-    usual = [Config(tile, block, DEEP, rest=rest) for tile in TILES]
+    # An int8 weight is small enough to share, and a thread then multiplies the rows that it quantised.
+    usual = [Config(tile, block, DEEP, is_int8, rest) for tile in TILES]
     changes: list[tuple[bool, dict[str, Any]]] = [
         (True, {}),
-        (m >= SPLIT_ROWS * threads > SPLIT_ROWS and m <= block * (threads - 1), {"split_rows": True}),
+        (m >= SPLIT_ROWS * threads > SPLIT_ROWS and m <= block * (threads - 1), {"split_rows": not is_int8}),
         (m > block, {"block_rows": 2 * block}),
         (m > MEMORY_BOUND_ROWS and k > SHALLOW and not is_int8, {"block_depth": SHALLOW}),
         (m > block // 2, {"block_rows": block // 2}),

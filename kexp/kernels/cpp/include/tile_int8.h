@@ -85,7 +85,7 @@ __attribute__((noinline)) void multiply_int8_tile(const Int8Tile& tile) {
     const char* ahead = tile.ahead;
     for (const Activation *x = tile.x, *const end = x + depth; x != end; x += QUAD, w += QUAD * PANEL) {
         KEXP_UNROLL for (int line = 0; line < (streaming ? QUAD * PANEL : 1); line += CACHE_LINE)
-            __builtin_prefetch(ahead + line, 0, 2);
+            __builtin_prefetch(ahead + line, 0, streaming ? 3 : 2);
         ahead += ahead_stride;
         KEXP_UNROLL for (int part = 0; part < DOTS; part++) {
             ivec columns[TILE_VECTORS];
