@@ -64,7 +64,8 @@ def gradient_answers(
         yardstick = yardsticks[index].to(dtype) if case.float32 else yardsticks[index]
         allowed = allowed_error(wanted, scale, yardstick, max(loop_ulps(summands, summed), LEAST_ULPS), layered)
         if leeways:  # a kernel may cross any few of the kinks that were crossed together
-            allowed = allowed + 2 * torch.from_numpy(row_peak(leeways[index])).view(np.shape(scale) * bool(eager.dim()))
+            jump = torch.from_numpy(row_peak(leeways[index]))
+            allowed = allowed + 2 * (jump if wanted.dim() else jump[0])
         # Formulas differ in how far NaN spreads within a row, and agree that it stays there.
         undefined = ~wanted.isfinite().all(-1, keepdim=wanted.dim() > 0)
         found.append(Answer(wanted, allowed, eager, is_bare=False, ignored=undefined if undefined.any() else None))
@@ -126,10 +127,8 @@ def _scales(
     # A half-precision kernel may round each term before it sums them. Between layers it may also save rounded results.
     if dtype.itemsize == 2:
         peaks = list(map(np.maximum, peaks, response(with_saved_nudged_too if has_layers else with_upstreams_nudged)))
-    width = exact[0].shape[-1] if not has_layers else NARROW
-    if dtype.itemsize == 2 and (has_layers or width < NARROW):
-        peaks = list(map(_at_least_typical, peaks))
-    if width == 1:
+        peaks = list(map(_at_least_typical, peaks)) if has_layers or exact[0].shape[-1] < NARROW else peaks
+    if not has_layers and exact[0].shape[-1] == 1:
         upstream = max(float(np.abs(x).max(initial=0)) for x in exact[count:] if x is not None)
         peaks = [peak + LONE_TERMS * upstream for peak in peaks]
     precision = FLOAT32_ULP / torch.finfo(dtype).eps

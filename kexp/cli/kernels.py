@@ -13,6 +13,7 @@ from kexp.workflows.config.schema import CheckConfig, OptimizeConfig
 from kexp.workflows.optimize import optimize
 from kexp.workflows.outcome import Outcome
 
+MAX_NAMES = 24  # of the cases that are not covered; the result has them all
 MAX_REPLAYS = 3  # commands shown on the terminal; the result has them all
 
 
@@ -55,8 +56,9 @@ def _show_validation(entries: Sequence[dict[str, Any]], passed: bool, backward: 
     for entry in (entry for entry in entries if entry["status"] == "valid"):
         used = f"at worst it used {entry['budget_used']:.0%} of the tolerance"
         say(f"  file/{entry['name']} valid at {entry['shape']}: {entry['reason']}; {used}")
-        if entry["not_covered"]:
-            say(f"    not covered: {', '.join(entry['not_covered'])}", style="yellow")
+        if names := entry["not_covered"]:
+            more = f", and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
+            say(f"    not covered: {', '.join(names[:MAX_NAMES])}{more}", style="yellow")
     cases = [entry["failure"]["case"] for entry in entries if entry["failure"] and entry["failure"]["case"]]
     if any(case["layout"] != "contiguous" or len(case["shape"]) == 1 or 0 in case["shape"] for case in cases):
         say('A kernel that is not meant for such a call can say so, as in KEXP = {"contiguous": True, "axes": 2}.')

@@ -58,14 +58,17 @@ def reference(
 
 
 def gradient_terms(*values: Any) -> dict[str, np.ndarray]:
-    """FlashAttention subtracts sum(upstream * out) from each score's gradient, and takes `out` as it was rounded."""
+    """FlashAttention subtracts sum(upstream * out) from each score's gradient, and takes `out` as it was rounded.
+
+    It rounds that gradient too, and under float16's smallest normal number the rounding error stops shrinking.
+    """
     q, k, v, mask, is_causal, scale, upstream = values
-    weights = _weights(q, k, mask, is_causal, scale)
+    weights, factor = _weights(q, k, mask, is_causal, scale), abs(scale or q.shape[-1] ** -0.5)
     subtracted = np.linalg.norm(upstream * (weights @ _for_each_head(v, q)), axis=-1, keepdims=True)
-    subtracted *= abs(scale or q.shape[-1] ** -0.5)
-    squares = np.square(weights).swapaxes(-1, -2) @ np.square(subtracted * row_peak(q))
+    by_score = (weights * subtracted + np.finfo(np.float16).tiny) * factor
+    squares = np.square(by_score).swapaxes(-1, -2) @ np.square(row_peak(q))
     by_key = np.sqrt(squares.reshape(*k.shape[:-2], q.shape[-3] // k.shape[-3], k.shape[-2], 1).sum(-3))
-    return {"q": subtracted * row_peak(weights @ _for_each_head(k, q)), "k": by_key}
+    return {"q": subtracted * factor * row_peak(weights @ _for_each_head(k, q)), "k": by_key}
 
 
 def error_scale(arguments: Arguments, outputs: Sequence[np.ndarray], precision: float) -> list[np.ndarray]:

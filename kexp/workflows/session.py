@@ -64,9 +64,8 @@ def workload_params(workloads: Sequence[Workload]) -> dict[str, Any]:
         options["formula"] = ops.load(first.op).formula
     if problem := first.op.problem:
         options |= {"path": problem.name, "sizes": problem.params, "sha256": problem.sha256}
-    params = {"op": first.op.name, "shape": shapes, "dtype": first.dtype} | (
-        {"backward": True} if first.backward else {}
-    )
+    params: dict[str, Any] = {"op": first.op.name, "shape": shapes, "dtype": first.dtype}
+    params |= {"backward": True} if first.backward else {}
     return params | {f"op.{k}": v for k, v in options.items()}
 
 

@@ -13,8 +13,11 @@ from tests.bench import sound_kernels
 
 @functools.cache
 def validator(op, dtype, level="quick"):
+    """Without the forward cases, each of which a gradient's case repeats."""
     workload = sound_kernels.validator(op, dtype, level).workload
-    return Validator(dataclasses.replace(workload, backward=True), devices.make(DeviceSpec()))
+    found = Validator(dataclasses.replace(workload, backward=True), devices.make(DeviceSpec()))
+    found.cases = [case for case in found.cases if case.upstream]
+    return found
 
 
 def function(forward, backward):

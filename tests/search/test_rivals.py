@@ -1,3 +1,5 @@
+import pytest
+
 from kexp.records import Candidate, DeviceSpec, Note, OpSpec, Workload
 from kexp.search.search import SearchPlan, search
 from kexp.search.study import Study
@@ -12,6 +14,7 @@ def from_a_file(name, result):
     return Candidate("file", name, {"kernel.py": source})
 
 
+@pytest.mark.full
 def test_a_baseline_from_a_file_is_timed_only_if_it_is_valid(shared_bench):
     gate = gate_of(read_option("", "decision")["gate"] | read_option("gate", "sequential"))
     own = {WORKLOAD.shape: [from_a_file("mine.py", "x.sum(1)")]}
