@@ -37,6 +37,8 @@ def offloaded(weights: Sequence[torch.Tensor], folder: str | os.PathLike[str]) -
             weight.data = values.view(weight.shape)
     yield
     mapping.madvise(mmap.MADV_DONTNEED)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what was freed
+        trim(0)
 
 
 def _is_movable(weight: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from kexp import compiler, runtime
+from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
 from kexp.gates import SequentialGate
 from kexp.models import inputs
@@ -80,12 +81,12 @@ class InProcess:
 
 @pytest.fixture
 def mixed(context, tmp_path):
-    (tmp_path / "model.py").write_text(MODEL)
-    save_file({"x": torch.randn(160, 64, generator=torch.Generator().manual_seed(0))}, tmp_path / "real.safetensors")
-    spec = ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}})
-    [scenario] = inputs.resolve(context, [Scenario(spec)])
-
-    def choose(precision, max_loss=None, mix_ns=50.0):
+    def choose(precision, max_loss=None, mix_ns=50.0, source=MODEL, **more_inputs):
+        (tmp_path / "model.py").write_text(source)
+        x = torch.randn(160, 64, generator=torch.Generator().manual_seed(0))
+        save_file({"x": x, **more_inputs}, tmp_path / "real.safetensors")
+        spec = ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}})
+        [scenario], choose.model = inputs.resolve(context, [Scenario(spec)]), load(spec, CPU).module
         accuracy = Accuracy(precision, scenario, "auto", max_loss, str(tmp_path / "real.safetensors"), 0)
         plan = ModelPlan((scenario,), [], GATE, ModelSettings(1e-5, True))
         selection = Selection(plan, InProcess(context, mix_ns), Study())
@@ -100,7 +101,6 @@ def mixed(context, tmp_path):
         except StopIteration as end:
             return end.value, mixes, selection.obstacle
 
-    choose.model = load(scenario.model, CPU).module
     return choose
 
 
@@ -167,9 +167,28 @@ def test_padding_does_not_count_and_a_lone_logit_does():
     got = {"logits": wanted["logits"] * mask[..., None]}
     assert loss_for("auto", wanted, False).measure(got, wanted, mask) == (0, 1)
     score, flipped = {"logits": torch.tensor([[2.0]])}, {"logits": torch.tensor([[-2.0]])}
-    assert loss_for("auto", score, False).measure(flipped, score, None) == (pytest.approx(1.523, abs=1e-3), 0)
+    assert loss_for("kl", score, False).measure(flipped, score, None) == (pytest.approx(1.523, abs=1e-3), 0)
 
 
-def test_an_output_of_unknown_meaning_asks_for_a_loss():
+@pytest.mark.parametrize("output", [torch.ones(1, 3), {"logits": torch.ones(1, 1)}])
+def test_an_output_of_unknown_meaning_asks_for_a_loss(output):
     with pytest.raises(KexpError, match=r"Give accuracy\.loss="):
-        loss_for("auto", torch.randn(1, 3), False)
+        loss_for("auto", output, False)
+
+
+def test_a_ruined_last_token_shows_in_the_loss():
+    wanted = {"last_hidden_state": torch.ones(1, 128, 16)}
+    got = {"last_hidden_state": torch.cat([torch.ones(1, 127, 16), -torch.ones(1, 1, 16)], 1)}
+    assert loss_for("auto", wanted, False).measure(got, wanted, None)[0] == pytest.approx(2)
+
+
+def test_a_head_that_the_loss_ignores_stays_exact(mixed):
+    source = MODEL.replace("self.out(self.wide(x)) + 100 * (", "dict(logits=self.out(self.wide(x)), boxes=")
+    _, mixes, _ = mixed("int8", source=source)
+    assert [mix.name for mix in mixes] == ["2 int8", "2 int8"]
+
+
+def test_a_layer_that_a_fallback_runs_exact_on_the_real_inputs_is_not_passed(mixed):
+    source = MODEL.replace("self.probe(x)", "nn.functional.linear(x, self.probe.weight)")
+    with pytest.raises(Wrong, match=r"probe\.weight ran in its original precision"):
+        mixed("int8", source=source.replace("self, x)", "self, x, unused=None)"), unused=torch.ones(1))

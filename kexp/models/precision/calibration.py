@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kexp.bench.jobs import WorkerContext
 from kexp.compiler.passes.precision import Mix
+from kexp.models.precision.losses import reads_all
 from kexp.models.precision.measuring import loss_of
 from kexp.models.precision.real_inputs import Accuracy, mask_of, splits
 from kexp.models.scenario import copied
@@ -25,29 +26,51 @@ RANKING_INPUTS = 4  # for each layer; they only order the layers
 
 
 def calibrate(context: WorkerContext, accuracy: Accuracy, layers: Sequence[Layer]) -> Mix:
-    """A mix with no layer lowered yet. It has smoothing only for the layers that the real inputs reach."""
+    """A mix with no layer lowered yet. Only layers that real inputs reach and the loss sees have smoothing."""
     device = context.device.torch_device
     eager, real = load(accuracy.scenario.model, device).module, splits(accuracy, device)
     weights = dict(eager.named_parameters(remove_duplicate=False))
     x_peaks: dict[int, torch.Tensor] = {}
     matrices: dict[int, torch.Tensor] = {}
+    both_ways: set[int] = set()
 
     def listen(address: int, x: torch.Tensor, matrix: torch.Tensor) -> None:
+        if matrices.setdefault(address, matrix).stride() != matrix.stride():  # it is also used transposed
+            both_ways.add(address)
+            return
         peaks = x.abs().nan_to_num(0, 0).reshape(-1, x.shape[-1]).amax(0).float()
-        x_peaks[address], matrices[address] = torch.maximum(x_peaks.get(address, peaks), peaks), matrix
+        x_peaks[address] = torch.maximum(x_peaks.get(address, peaks), peaks)
 
     with _listening([weights[name] for layer in layers for name in layer if name in weights], listen):
         for number, call in enumerate(real.calibrate, 1):
             context.mark(f"calibration input {number}")
             real.scenario.play(eager, copied(call))
-    smoothing: dict[str, str] = {}
+    usable = {address for address in x_peaks.keys() - both_ways if len(x_peaks[address]) <= MAX_DEPTH}
+    smoothing, is_judged = dict[str, str](), _judged_by_loss(accuracy, device)
     for layer in layers:
+        context.mark(f"calibrating {layer[0]}")
         addresses = [weights[name].data_ptr() if name in weights else 0 for name in layer]
-        if all(address in x_peaks and len(x_peaks[address]) <= MAX_DEPTH for address in addresses):
+        if usable.issuperset(addresses) and all(is_judged(weights[name]) for name in layer):
             x_peak = torch.stack([x_peaks[address] for address in addresses]).amax(0)
             weight_peak = torch.stack([matrices[address].abs().amax(0).float() for address in addresses]).amax(0)
             smoothing |= dict.fromkeys(layer, _smoothing(x_peak, weight_peak))
     return Mix({}, smoothing, {name: checksum(weight) for name, weight in weights.items()})
+
+
+def _judged_by_loss(accuracy: Accuracy, device: torch.device) -> Callable[[torch.Tensor], bool]:
+    """Tells whether spoiling a weight's products changes the loss. A head whose output it ignores must stay exact."""
+    eager, real = load(accuracy.scenario.model, device).module, splits(accuracy, device)
+    loss, call = loss_of(accuracy, device), real.calibrate[0]
+    with _listening([], lambda *_: None):
+        wanted = real.scenario.play(eager, copied(call))
+    unspoilt = loss.measure(wanted, wanted, mask_of(call))[0]
+
+    def is_judged(weight: torch.Tensor) -> bool:
+        with _listening([weight], lambda _, x, matrix: -x @ matrix.t()):
+            got = real.scenario.play(eager, copied(call))
+        return loss.measure(got, wanted, mask_of(call))[0] != unspoilt
+
+    return (lambda _: True) if reads_all(loss, wanted) else is_judged
 
 
 def _smoothing(x_peak: torch.Tensor, weight_peak: torch.Tensor) -> str:

@@ -18,6 +18,10 @@ from kexp.models.sources.python import blaming, user_function
 DEFAULT_LIMITS = {"cosine": 1e-3, "kl": 5e-3}
 NARROWEST_EMBEDDING = 16  # in fewer numbers, a direction says little about the values
 EMBEDDINGS = ("sentence_embedding", "_embeds", "last_hidden_state", "token_embeddings")  # the first kind that is there
+NAME_A_LOSS = (
+    "Give accuracy.loss=kl for logits, cosine for an embedding, or package.module:function for a function of the "
+    "output and the original model's."
+)
 
 Mask = torch.Tensor | None
 
@@ -53,15 +57,18 @@ def loss_for(asked: str, output: Any, generates: bool) -> Loss:
         raise KexpError("The model returns no floating-point tensor; give accuracy.loss=package.module:function.")
     first, logits = next(iter(tensors)), tuple(name for name in tensors if name.endswith("logits"))
     if asked == "kl" or (asked == "auto" and (logits or generates)):
+        if asked == "auto" and any(math.prod(tensors[name].shape[-1:]) == 1 for name in logits):
+            raise KexpError(f"The model returns a lone logit, which may be a score on any scale. {NAME_A_LOSS}")
         return Loss("kl", logits or (first,))
     kinds = (tuple(name for name in tensors if name.endswith(kind)) for kind in EMBEDDINGS)
     outputs = next(filter(None, kinds), tuple(tensors))
     if asked == "auto" and min(_width(tensors[name]) for name in outputs) < NARROWEST_EMBEDDING:
-        raise KexpError(
-            "kexp cannot tell what the model's output means. Give accuracy.loss=kl for logits, cosine for an "
-            "embedding, or package.module:function for a function of the output and the original model's."
-        )
+        raise KexpError(f"kexp cannot tell what the model's output means. {NAME_A_LOSS}")
     return Loss("cosine", outputs)
+
+
+def reads_all(loss: Loss, output: Any) -> bool:
+    return set(_tensors(output)) <= set(loss.outputs)
 
 
 def _tensors(output: Any) -> dict[str, torch.Tensor]:
@@ -78,8 +85,9 @@ def _unpadded(x: torch.Tensor, mask: Mask) -> torch.Tensor:
 
 
 def _cosine_loss(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """States of tokens are pooled in both usual ways, by their mean and by the first, and the worse counts."""
-    ours, theirs = (torch.cat([x.mean(1), x[:, 0]]) if x.dim() == 3 else x.reshape(1, -1) for x in (got, wanted))
+    """States of tokens are pooled in each usual way, by the mean, the first and the last. The worst counts."""
+    pair = got, wanted
+    ours, theirs = (torch.cat([x.mean(1), x[:, 0], x[:, -1]]) if x.dim() == 3 else x.reshape(1, -1) for x in pair)
     return (F.normalize(ours, eps=1e-300) - F.normalize(theirs, eps=1e-300)).square().sum(1).max() / 2
 
 

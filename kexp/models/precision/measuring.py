@@ -1,5 +1,7 @@
 """Jobs that measure a compiled model's loss against the original, on real inputs."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
@@ -10,13 +12,15 @@ from kexp.bench.jobs import WorkerContext
 from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
 from kexp.models import timing
-from kexp.models.precision.losses import DEFAULT_LIMITS, Loss, loss_for
+from kexp.models.precision.losses import DEFAULT_LIMITS, NAME_A_LOSS, Loss, loss_for
 from kexp.models.precision.real_inputs import Accuracy, mask_of, splits
 from kexp.models.scenario import copied
 from kexp.models.sources.loading import load, twin
 from kexp.models.sources.source import one_line
 from kexp.records import Candidate
+from kexp.runtime.dispatch import Dispatcher, FlatForward
 from kexp.runtime.kernel import import_entry
+from kexp.runtime.model import Handle
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ def loss_of(accuracy: Accuracy, device: torch.device) -> Loss:
     except Exception as error:
         advice = "The first axis of its inputs must be the batch."
         raise KexpError(f"The model fails on one real input alone ({one_line(error)}). {advice}") from None
+    problem = getattr(getattr(source.module, "config", None), "problem_type", None)
+    if accuracy.loss == "auto" and problem in ("regression", "multi_label_classification"):
+        raise KexpError(f"The model's task is {problem}, so its logits are no choice of one class. {NAME_A_LOSS}")
+    if accuracy.loss == "auto" and len({each.path for each in getattr(source, "recorded", ())}) > 1:
+        first = real.scenario.submodule or "the model"
+        raise KexpError(f"run calls several modules, and only the output of {first} is judged. {NAME_A_LOSS}")
     loss = loss_for(accuracy.loss, output, source.generates)
     if (own := loss.measure(output, output, mask_of(real.calibrate[0]))[0]) != own:
         raise KexpError("The original model's loss against itself is NaN on a real input, so no loss can be judged.")
@@ -53,22 +63,42 @@ def criterion(context: WorkerContext, accuracy: Accuracy) -> Criterion:
 
 
 def losses(
-    context: WorkerContext, accuracy: Accuracy, candidate: Candidate, lowered: list[str], split: str
+    context: WorkerContext, accuracy: Accuracy, candidate: Candidate, split: str
 ) -> tuple[list[float], float | None]:
-    """The loss on each input, and the share of equal top tokens. `lowered` names the weights that are not exact."""
+    """The loss on each input, and the share of equal top tokens."""
     device = context.device.torch_device
     eager, real = load(accuracy.scenario.model, device).module, splits(accuracy, device)
     timing.release_arms(context)
     module, loss, measured = twin(eager), loss_of(accuracy, device), []
-    owners = {name.rpartition(".")[0] for name in lowered}
     with import_entry(context.sources / candidate.sha256, candidate.entry)(module) as handle:
         for number, call in enumerate(getattr(real, split), 1):
             context.mark(f"real input {number}")
-            got, wanted = (real.scenario.play(each, copied(call)) for each in (module, eager))
-            measured.append(loss.measure(got, wanted, mask_of(call)))
-        missed = [region.path for region in handle._shared.regions if region.fallbacks and region.path in owners]
-        if missed or not handle.calls:  # its loss would be too low
-            where = (missed and missed[0]) or "the model"
-            raise Wrong("type", f"{where} ran its original code on the real inputs: {', '.join(handle.fallbacks)}")
+            with _running_lowered(handle):
+                got = real.scenario.play(module, copied(call))
+            measured.append(loss.measure(got, real.scenario.play(eager, copied(call)), mask_of(call)))
     agreements = [agreement for _, agreement in measured if agreement is not None]
     return [loss for loss, _ in measured], fmean(agreements) if agreements else None
+
+
+@contextmanager
+def _running_lowered(handle: Handle) -> Iterator[None]:
+    """Raises if a fallback made a lowered layer run exact, since the loss would then be too low."""
+    regions = handle._shared.regions
+    calls = {forward: forward.calls for region in regions for forward in region.flat_forwards()}
+    fallbacks = [_fallback_count(region) for region in regions]
+    yield
+    ran = _lowered(forward for forward, before in calls.items() if forward.calls > before)
+    fell_back = (region for region, before in zip(regions, fallbacks, strict=True) if _fallback_count(region) > before)
+    missed = _lowered(forward for region in fell_back for forward in region.flat_forwards()) - ran
+    if missed or not ran:
+        reasons = ", ".join(handle.fallbacks) or "it reached no region"
+        raise Wrong("type", f"{min(missed, default='the model')} ran in its original precision ({reasons})")
+
+
+def _fallback_count(region: Dispatcher) -> int:
+    return sum(fallback.count for fallback in region.fallbacks.values())
+
+
+def _lowered(forwards: Iterable[FlatForward]) -> set[str]:
+    gemms = (spec for forward in forwards for kind, spec in forward.bound if kind == "product")
+    return {name for spec in gemms for name in spec.get("names", ())}

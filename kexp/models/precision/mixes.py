@@ -57,7 +57,7 @@ class Mixes:
         self.calibrated = self.bench.run(calibration.calibrate, self.accuracy, self.layers)
         self.layers = [layer for layer in self.layers if layer[0] in self.calibrated.smoothing]
         if not self.layers:
-            return "the real inputs reach no linear layer that has a kernel"
+            return "the real inputs reach no linear layer that has a kernel and affects the loss"
         if self.accuracy.precision != "auto":
             yield from self._keep_worst_exact(self.accuracy.precision)
         else:
@@ -102,7 +102,7 @@ class Mixes:
     def _measured(self, compiled: Compiled, split: str, speedup: float) -> MixMeasured:
         """While choosing, the bound is a forecast: what as many such losses as will be judged would give."""
         precisions, limit = compiled.variant.mix.precisions, self.criterion.max_loss
-        losses, agreement = self.bench.run(measuring.losses, self.accuracy, compiled.candidate, [*precisions], split)
+        losses, agreement = self.bench.run(measuring.losses, self.accuracy, compiled.candidate, split)
         forecast = [MARGIN * loss for loss in itertools.islice(itertools.cycle(losses), self.criterion.inputs["judge"])]
         bound = upper_bound(losses if split == "judge" else forecast, limit)
         exact = tuple(name for layer in self.layers for name in layer if name not in precisions)

@@ -50,7 +50,7 @@ def splits(accuracy: Accuracy, device: torch.device) -> Splits:
     file, rng = accuracy.inputs or timed.inputs, random.Random(accuracy.seed)
     if isinstance(source, PythonSource):
         path, batches = _made_by_run(source, accuracy.inputs)
-        calls = _distinct(row for batch in batches for row in _rows(batch))
+        calls = _without_continuations(_distinct(row for batch in batches for row in _rows(batch)))
     elif file is None:
         calls = []
     elif inputs.holds_tensors(file):
@@ -112,6 +112,19 @@ def _distinct(calls: Iterable[ModelCall]) -> list[ModelCall]:
         return digest.digest()
 
     return list({content(call): call for call in calls}.values())
+
+
+def _without_continuations(calls: list[ModelCall]) -> list[ModelCall]:
+    """A generation with no cache makes a call for each token, but is one input: its prompt."""
+    if any(tensors_in(call)[0].is_floating_point() for call in calls):
+        return calls
+    kept, seen = [], set()
+    for call in calls:
+        first, mask = tensors_in(call)[0], mask_of(call)
+        tokens = tuple((first[mask] if mask is not None and mask.shape == first.shape else first).flatten().tolist())
+        kept += [] if tokens[:-1] in seen else [call]
+        seen.add(tokens)
+    return kept
 
 
 def _with_own_answer(source: Source, call: ModelCall) -> ModelCall:
