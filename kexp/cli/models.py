@@ -114,7 +114,7 @@ def _show_reintegration(outcome: ReintegrateOutcome) -> None:
     settings, fields = outcome.plan.settings, outcome.result
     if outcome.choice:
         tables.show_checks(outcome.choice, settings.tolerance)
-    if fields["accuracy"]:
+    if fields["accuracy"] and fields["accuracy"]["mixes"]:
         tables.show_mixes(fields["accuracy"])
     results = [record for record in outcome.records if isinstance(record, ShapeResult)]
     for scenario, result in zip(outcome.plan.scenarios, results, strict=True):

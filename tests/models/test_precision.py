@@ -75,6 +75,10 @@ class InProcess:
     def lasting(self, seconds):
         return nullcontext()
 
+    def replicates(self, subject, arms, rng, interleaved):
+        timings = {"incumbent": Timing((100.0,) * 4, 1), "candidate": Timing((50.0,) * 4, 1)}
+        return (Replicate(seed, timings, worker=seed) for seed in range(100))
+
     def warm_replicate(self, subject, arms, seed):
         return Replicate(seed, {"exact": Timing((100.0,) * 4, 1), "mix": Timing((self.mix_ns,) * 4, 1)})
 
@@ -90,7 +94,7 @@ def mixed(context, tmp_path):
         accuracy = Accuracy(precision, scenario, "auto", max_loss, str(tmp_path / "real.safetensors"), 0)
         plan = ModelPlan((scenario,), [], GATE, ModelSettings(1e-5, True))
         selection = Selection(plan, InProcess(context, mix_ns), Study())
-        exact = Choice(**vars(generate(context, (scenario,), default_variant("cpu", rewrites=False))), checks=[])
+        exact = Choice(**vars(generate(context, (scenario,), default_variant("cpu"))), checks=[])
         steps, mixes = Mixes(selection, exact, accuracy, criterion(context, accuracy)).run(), []
         try:
             while record := next(steps):

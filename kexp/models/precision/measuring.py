@@ -100,5 +100,6 @@ def _fallback_count(region: Dispatcher) -> int:
 
 
 def _lowered(forwards: Iterable[FlatForward]) -> set[str]:
-    gemms = (spec for forward in forwards for kind, spec in forward.bound if kind == "product")
-    return {name for spec in gemms for name in spec.get("names", ())}
+    bound = [entry for forward in forwards for entry in forward.bound]
+    bound += [inner for kind, spec in bound if kind == "sequence" for inner in spec["bound"]]
+    return {name for kind, spec in bound if kind == "product" for name in spec.get("names", ())}
