@@ -120,7 +120,7 @@ WRONG = {
     "upstream_as_a_scalar": ("cross_entropy", {"read": lambda g: g.flatten()[:1].float()}, "value", "", "", DTYPES),
     "upstream_taken_for_one": ("cross_entropy", {"read": lambda g: torch.ones(g.shape)}, "value", "", "", DTYPES),
     "weight_summed_in_half": ("rmsnorm", {"total": in_its_dtype}, "value", "tall", WEIGHT, HALVES),
-    "norm_summed_in_half": ("layernorm", {"total": in_its_dtype}, "value", "tall", WEIGHT, HALVES),
+    "norm_summed_in_half": ("layernorm", {"total": in_its_dtype}, "value", ("tall", "shape_67"), "gradient of", HALVES),
     "last_rows_not_summed": (
         "rmsnorm",
         {"total": lambda t, _: rows(t)[:128].sum(0)},

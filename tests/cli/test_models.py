@@ -151,7 +151,7 @@ def test_the_commands_that_each_stage_prints_lead_to_a_bundle_that_runs(python, 
     for command, *words in pending:
         more = {"extract": ONE_SEARCH, "reintegrate": ["baselines=[eager]"]}.get(command, [])
         output = finish(python("-c", PROMOTING, command, *words, *more, "json=result.json"))
-        lines = output.partition("Next:")[2].splitlines()
+        lines = [line for line in output.partition("Next:")[2].splitlines() if "kexp.ui" not in line]
         pending += [shlex.split(line.partition("python -m kexp.")[2]) for line in lines if "python -m" in line]
     assert [words[0] for words in pending] == ["profile", "extract", "optimize", "reintegrate"]
     assert all("tracking.experiment=mine" in words for words in pending)

@@ -31,7 +31,7 @@ def test_a_models_bundle_runs_at_every_level_with_no_compiler(tmp_path, monkeypa
     compiler.write_bundle(tmp_path, compiler.generate(compiler.find_regions(model, [(inputs[0], {})])), {})
     wanted = [model(*each) for each in inputs]
     monkeypatch.setenv("CXX", "no-such-compiler")
-    for level in (level for level in isa.PORTABLE if level.features <= isa.cpu_features()):
+    for level in (level for level in isa.PORTABLE if level.features <= isa.cpu_features() and not level.only_for):
         monkeypatch.setattr(native, "cpu_features", lambda level=level: level.features)
         with runtime.apply(model, tmp_path) as handle:
             torch.testing.assert_close([model(*each) for each in inputs], wanted)
