@@ -2,6 +2,7 @@ import collections
 import itertools
 import random
 
+import pytest
 import torch
 
 from kexp.bench.timer import Timer
@@ -47,6 +48,7 @@ def test_arms_take_turns_unless_the_gate_asks_for_blocks():
     assert turns(calls_of(0, interleaved=False)[0]) <= 5
 
 
+@pytest.mark.full
 def test_the_order_of_loading_is_drawn():
     assert {calls_of(seed)[1][0] for seed in range(8)} == {"a", "b"}
 

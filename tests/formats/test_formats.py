@@ -116,6 +116,7 @@ print(len(launches), handle.calls)
 """
 
 
+@pytest.mark.full
 def test_released_triton_kernels_run_alone_and_in_a_model(python, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -177,6 +177,7 @@ LONG = "torch.rand(128, 515)"
         ("(y * (y / x).log()).sum()", "(x * (x / y).log()).sum()", f"{LONG}.softmax(1), {LONG}.softmax(1)"),
     ],
 )
+@pytest.mark.full
 def test_a_fault_that_a_reduction_would_average_away_is_found(tmp_path, forward, changed, inputs, dtype):
     assert verdict(tmp_path, (forward, "pass", inputs), (changed, "pass", inputs), dtype).failure.kind == "value"
 
@@ -221,6 +222,7 @@ def test_a_bias_that_eager_shares_is_no_cast_order(tmp_path):
     assert verdict(tmp_path, problem, problem, "bfloat16").status == "valid"
 
 
+@pytest.mark.full
 def test_adding_one_to_a_weight_in_bfloat16_is_a_wrong_cast_order(tmp_path):
     forward, setup = PROBLEMS["gemma_norm"]
     setup, inputs = setup.replace("dim", "200"), "torch.randn(256, 200)"
