@@ -7,7 +7,7 @@ for each model, on placeholders, with kernels that note their arguments.
 import array
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,3 +60,8 @@ class Table:
             run(*words.buffer_info(), most_arguments, given.buffer_info()[0])
 
         return sequence
+
+
+def flattened(bound: Sequence[Any]) -> list[Any]:
+    """A forward's bound values, followed by those of its sequences."""
+    return [*bound, *(inner for kind, spec in bound if kind == "sequence" for inner in spec["bound"])]

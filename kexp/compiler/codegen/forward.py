@@ -33,7 +33,7 @@ class Forward:
     @property
     def kernel_files(self) -> set[str]:
         """What the runtime loads for it: C++ files, and the entries of other kernels."""
-        bound = [*self.bound, *(inner for kind, spec in self.bound if kind == "sequence" for inner in spec["bound"])]
+        bound = sequence.flattened(self.bound)
         native = {spec["file"] for kind, spec in bound if kind in ("kernel", "product", "sequence")}
         return native | {spec for kind, spec in bound if kind == "entry"}
 

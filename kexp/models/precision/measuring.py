@@ -18,6 +18,7 @@ from kexp.models.scenario import copied
 from kexp.models.sources.loading import load, twin
 from kexp.models.sources.source import one_line
 from kexp.records import Candidate
+from kexp.runtime import sequence
 from kexp.runtime.dispatch import Dispatcher, FlatForward
 from kexp.runtime.kernel import import_entry
 from kexp.runtime.model import Handle
@@ -100,6 +101,5 @@ def _fallback_count(region: Dispatcher) -> int:
 
 
 def _lowered(forwards: Iterable[FlatForward]) -> set[str]:
-    bound = [entry for forward in forwards for entry in forward.bound]
-    bound += [inner for kind, spec in bound if kind == "sequence" for inner in spec["bound"]]
+    bound = [entry for forward in forwards for entry in sequence.flattened(forward.bound)]
     return {name for kind, spec in bound if kind == "product" for name in spec.get("names", ())}
