@@ -90,12 +90,18 @@ class WorkerContext:
                 kernel = by_shape(
                     {tuple(tensor.shape for tensor in tensors(arguments[: len(timer.op.parameters)])): kernel}
                 )
-            kernel = with_fallback(kernel, timer.op.baseline)
+            is_generated = timer.workload.op.problem and candidate.family == "cpp"
+            kernel = with_fallback(kernel, _declined if is_generated else timer.op.baseline)
         kernel = timer.as_timed(kernel)
         kernel(*arguments)
         if time.monotonic() - start > SLOW_START_S:
             self._kept[key] = kernel
         return kernel
+
+
+def _declined(*arguments: object) -> None:
+    """A compiled problem's guards may depend on values, and eager's time must not pass for its own."""
+    raise Wrong("state", "it declined a call while it was timed")
 
 
 @contextmanager

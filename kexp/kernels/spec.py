@@ -43,7 +43,7 @@ class GemmChain:
     title: str
     layers: tuple[Layer, ...]
     entry: str = "kernel = linear"
-    rest: "tuple[RowOp, Shape] | None" = None  # a row kernel that follows the GEMM, with its largest input's shape
+    rest: "tuple[RowOp, Shape] | None" = None  # in Triton, a row kernel that follows, and its largest input's shape
     precision: str = "exact"  # of the products; in int8 a layer takes `smoothing` after `bias`
 
 

@@ -174,6 +174,12 @@ def install(model: Any, folder: Path, pack: bool = True) -> Handle:
     return Handle(shared)
 
 
+def make_strict(handle: Handle) -> None:
+    """Raise `FallbackError` wherever a region would run its original code, and now if that is known already."""
+    handle._shared.strict = True
+    _report_obstacles(handle._shared)
+
+
 def _uncovered(models: Mapping[str, nn.Module], regions: list[str], left_out: Mapping[str, Any]) -> list[str]:
     """Return the outermost modules with weights that are in no region, and have none in them."""
     outermost = outermost_paths(regions)

@@ -40,7 +40,7 @@ MESSAGE_LIMIT = 4000  # characters of the compiler's output; the first error is 
 
 Loaded = TypeVar("Loaded")
 
-_reusing = contextvars.ContextVar("reusing", default=False)
+_reusing = contextvars.ContextVar[dict[Hashable, Any] | None]("reusing", default=None)
 _loaded: dict[Hashable, Any] = {}
 
 
@@ -78,9 +78,9 @@ def build(source: Path, level: Level | None = None) -> Path:
 
 
 @contextlib.contextmanager
-def reusing_loads() -> Iterator[None]:
-    """Within this context, identical code is loaded once per process. Nothing is unloaded, so loads would pile up."""
-    token = _reusing.set(True)
+def reusing_loads(loaded: dict[Hashable, Any] = _loaded) -> Iterator[None]:
+    """Within this context, identical code is loaded once, into `loaded`. Nothing is unloaded, so loads pile up."""
+    token = _reusing.set(loaded)
     try:
         yield
     finally:
@@ -89,11 +89,11 @@ def reusing_loads() -> Iterator[None]:
 
 def load_or_reuse(key: Hashable, load_anew: Callable[[], Loaded]) -> Loaded:
     """Outside `reusing_loads`, always load anew, so that the timer samples different code addresses."""
-    if not _reusing.get():
+    if (loaded := _reusing.get()) is None:
         return load_anew()
-    if key not in _loaded:
-        _loaded[key] = load_anew()
-    return _loaded[key]
+    if key not in loaded:
+        loaded[key] = load_anew()
+    return loaded[key]
 
 
 def load(source: Path) -> ctypes.CDLL:

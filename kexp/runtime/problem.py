@@ -1,5 +1,6 @@
 """A problem in KernelBench's format, and a solution to it, as functions of the model's inputs and then its weights."""
 
+import copy
 import functools
 import itertools
 import random
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import torch
@@ -110,6 +112,15 @@ class Problem:
         with seeded(seed), OnHost():
             inputs = self.module.get_inputs()
         return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+
+    def holding(self, weights: Sequence[torch.Tensor]) -> nn.Module:
+        """A copy of the model that has these very tensors as its weights. Building one would initialise its own."""
+        own = list(self.weights.values())
+        for table, key, index in self._slots:
+            table[key] = own[index]
+        attributes = (value for module in self.model.modules() for value in vars(module).values())
+        kept: dict[int, Any] = {id(value): value for value in attributes if isinstance(value, ModuleType)}
+        return copy.deepcopy(self.model, kept | dict(zip(map(id, own), weights, strict=True)))
 
     def run(self, inputs: Sequence[Any], weights: Sequence[torch.Tensor]) -> Any:
         """Run the model on these weights. One dict store per weight costs far less than `functional_call`."""

@@ -12,7 +12,7 @@ from kexp.bench.bench import Bench
 from kexp.bench.roofline.cost import CostModel
 from kexp.gates import Gate, statistics
 from kexp.kernels import BASELINES, FAMILIES
-from kexp.kernels.family import Request, Unfit
+from kexp.kernels.family import Family, Request, Unfit
 from kexp.records import (
     Candidate,
     Ceilings,
@@ -51,6 +51,7 @@ class SearchPlan:
     max_memory_rise: float | None = None  # over eager's peak
     defaults: Mapping[Shape, Candidate] = field(default_factory=dict)  # replace eager as a study's first incumbent
     rivals: Mapping[Shape, Sequence[Candidate]] = field(default_factory=dict)  # baselines from the user's files
+    proposers: Mapping[str, Family] = field(default_factory=dict)  # replace a family's own, as the compiler does
 
 
 class ShapeSearch:
@@ -139,7 +140,8 @@ class ShapeSearch:
     def generate(self, family: str, budget: int) -> list[Candidate]:
         """The family's likeliest candidates, among those that the cost model gives a chance."""
         model = self.model if family == "cpp" else None  # the model knows no other family's parameters
-        pool = FAMILIES[family][0](Request(self.workload, self.plan.device, budget * (hypothesis.POOL if model else 1)))
+        propose = self.plan.proposers.get(family) or FAMILIES[family][0]
+        pool = propose(Request(self.workload, self.plan.device, budget * (hypothesis.POOL if model else 1)))
         return (hypothesis.worth_trying(pool, model) if model else pool)[:budget]
 
     def sample_own(self, budget: int) -> Steps[list[Candidate]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from kexp.compiler import problem as problem_compiler
 from kexp.errors import KexpError, check_choice
 from kexp.kernels import BASELINES, FAMILIES
 from kexp.kernels.defaults import default_kernel
@@ -50,6 +51,7 @@ def plan_of(config: OptimizeConfig) -> SearchPlan:
         max_memory_rise=config.max_memory_rise,
         defaults={each.shape: _default_kernel(each, device) for each in found if config.incumbent == "default"},
         rivals={workload.shape: _rivals(files, workload) for workload in found},
+        proposers={"cpp": problem_compiler.propose} if problem else {},
     )
 
 

@@ -60,13 +60,17 @@ FORMAT_1 = {
     "problem.Solution.run": "(self, inputs, weights)",
     "problem.load_problem": "(root, file, sizes)",
 }
+COMPILED_PROBLEMS = {
+    "compiled_problem.CompiledProblem": "(problem, folder, dtype)",
+    "compiled_problem.CompiledProblem.run": "(self, inputs, weights)",
+}
 DOCUMENTED = {
     "packed.Packing": "(copies, nbytes, elapsed_ns)",
     "packed.exempt": "(weights)",
     "packed.refresh": "(weights)",
     "packed.report": "(weights)",
 }
-SIGNATURES = {f"abi.{name}": text for name, text in ABI.items()} | FORMAT_1 | DOCUMENTED
+SIGNATURES = {f"abi.{name}": text for name, text in ABI.items()} | FORMAT_1 | COMPILED_PROBLEMS | DOCUMENTED
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

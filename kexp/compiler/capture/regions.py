@@ -58,11 +58,14 @@ def attr_path_of(path: str) -> AttrPath:
     return tuple(path.split(".")) if path else ()
 
 
-def find_regions(model: nn.Module, calls: Sequence[Call]) -> Regions:
-    """A call is the model's `(args, kwargs)`, or a function that runs a workload on it. The model is left as it was."""
+def find_regions(model: nn.Module, calls: Sequence[Call], nested: bool = True) -> Regions:
+    """A call is the model's `(args, kwargs)`, or a function that runs a workload on it. The model is left as it was.
+
+    Without `nested`, no module is traced inside one that has been.
+    """
     if model.training:
         raise KexpError("The model is in training mode, in which kexp's kernels never run; call its eval() first.")
-    finder, refused_at = _Finder(model), dict[str, int]()
+    finder, refused_at = _Finder(model, nested), dict[str, int]()
     with listening(finder.model, finder.listener), torch.no_grad():
         for finder.call, call in enumerate(calls):
             call(model) if callable(call) else model(*call[0], **call[1])
@@ -84,8 +87,8 @@ class _Kind:
 
 
 class _Finder:
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.call = model, 0
+    def __init__(self, model: nn.Module, nested: bool) -> None:
+        self.model, self.nested, self.call = model, nested, 0
         self.regions: dict[str, Region] = {}
         self.refused: dict[str, str] = {}
         self.examples: list[Example] = []
@@ -99,10 +102,10 @@ class _Finder:
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             recording, surrounded = self._recording, self._surrounded
-            if recording is None:
-                self._surrounded = self._visit(path, module, names, args, kwargs) or surrounded
-            else:
+            if recording is not None:
                 site, recording.site = recording.site, attr_path_of(path)
+            elif self.nested or not surrounded:
+                self._surrounded = self._visit(path, module, names, args, kwargs) or surrounded
             try:
                 return type(module).forward(module, *args, **kwargs)
             finally:

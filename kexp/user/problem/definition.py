@@ -118,7 +118,8 @@ class Definition:
         self.in_place = [name for name in changed if name not in self.updates]  # incidentally, so on a copy
         self.outputs += tuple(changed[name] for name in self.updates)
 
-        inputs = "".join(f"{name}{'.clone()' * (name in self.in_place)}, " for name in self.names[: self.count])
+        self.given_inputs = [f"{name}.clone()" if name in self.in_place else name for name in self.names[: self.count]]
+        inputs = "".join(f"{text}, " for text in self.given_inputs)
         weights = "".join(f"{name}, " for name in self.names[self.count :])
         text = BASELINE.format(parameters=", ".join(self.names), inputs=inputs.strip(), weights=weights.strip())
         sources = source.sources | {"kernel.py": source.sources["kernel.py"] + text}

@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from kexp.kernels.cpp import rows
 from kexp.kernels.cpp.gemm.epilogue import render_epilogue
 from kexp.kernels.cpp.rows.passes import C_TYPES
-from kexp.kernels.cpp.rows.render import Tuning
 from kexp.kernels.cpp.sources import TILES, fill
 from kexp.kernels.family import Unfit
 from kexp.kernels.spec import Gemm, GemmChain
@@ -26,7 +24,6 @@ class Config(NamedTuple):
     block_rows: int
     block_depth: int
     split_rows: bool = False
-    rest: Tuning | None = None  # of the row kernel that follows
 
 
 def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Config]:
@@ -34,12 +31,13 @@ def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Co
     chain, m, k, threads = spec.chain if isinstance(spec, Gemm) else spec, shape[0], shape[-1], device.threads
     if chain.precision == "bfloat16" and chain.dtype != "float32":
         raise Unfit("it rounds only float32 to bfloat16")
+    if chain.rest:
+        raise Unfit("a GEMM that is followed by a row kernel is the compiler's")
     is_int8 = chain.precision == "int8"
     packed_rows = min(max(X_BLOCK_BYTES // (k if is_int8 else 4 * k), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
     block = packed_rows if chain.layers[0].constant else COPYING_BLOCK_ROWS
-    rest = chain.rest and rows.configs(*chain.rest, device)[0]
     # An int8 weight is small enough to share, and a thread then multiplies the rows that it quantised.
-    usual = [Config(tile, block, DEEP, is_int8, rest) for tile in TILES]
+    usual = [Config(tile, block, DEEP, is_int8) for tile in TILES]
     changes: list[tuple[bool, dict[str, Any]]] = [
         (True, {}),
         (m >= SPLIT_ROWS * threads > SPLIT_ROWS and m <= block * (threads - 1), {"split_rows": not is_int8}),
@@ -51,7 +49,7 @@ def configs(spec: Gemm | GemmChain, shape: Shape, device: DeviceSpec) -> list[Co
 
 
 def build(spec: Gemm | GemmChain, config: Config) -> Candidate:
-    chain, (tile, block_rows, block_depth, split_rows, rest) = spec.chain if isinstance(spec, Gemm) else spec, config
+    chain, (tile, block_rows, block_depth, split_rows) = spec.chain if isinstance(spec, Gemm) else spec, config
     divided = "rows" if split_rows else "columns"
     tuned = (
         f"A {tile} register tile, blocks of {block_rows} rows by {block_depth} along K; threads split the {divided}."
@@ -60,7 +58,4 @@ def build(spec: Gemm | GemmChain, config: Config) -> Candidate:
     values = {"dtype": chain.dtype, "elements": C_TYPES, "layers": layers, "tuning": config, "tile": TILES[tile]}
     rounding = {"precision": chain.precision, "max_int8_depth": MAX_DEPTH}
     sources = fill("gemm", "gemm.cpp", heading=f"{chain.title}\n{tuned}", entry=chain.entry, **values, **rounding)
-    if chain.rest and rest:
-        sources |= {f"rest/{name}": text for name, text in rows.build(chain.rest[0], rest).sources.items()}
-    params = {name: value for name, value in config._asdict().items() if name != "rest"}
-    return Candidate("cpp", f"tile{tile}-m{block_rows}-k{block_depth}-{divided}", sources, params=params)
+    return Candidate("cpp", f"tile{tile}-m{block_rows}-k{block_depth}-{divided}", sources, params=config._asdict())

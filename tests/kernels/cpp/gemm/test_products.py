@@ -121,21 +121,15 @@ def problem(tmp_path, forward):
     return Workload(OpSpec("file", problem=problem_source(tmp_path / "problem.py", {})), (9, 40))
 
 
-@pytest.mark.parametrize(
-    ("forward", "has_row_kernel"),
-    [("F.relu(self.linear(x), inplace=True) * self.gain + x", False), ("(x @ self.linear.weight).softmax(1)", True)],
-)
-def test_a_problem_that_starts_with_a_linear_layer_gets_a_kernel(
-    forward, has_row_kernel, tmp_path, propose, load, validator
-):
+@pytest.mark.parametrize("forward", ["F.relu(self.linear(x), inplace=True) * self.gain + x", "x @ self.linear.weight"])
+def test_a_problem_that_is_one_gemm_gets_its_kernel(forward, tmp_path, propose, load, validator):
     workload = problem(tmp_path, forward)
     [candidate] = propose(workload)
-    assert ("rest/kernel.cpp" in candidate.sources) == has_row_kernel
     trial = validator(workload).validate(load(candidate))
     assert (trial.status, trial.not_covered) == ("valid", ()), trial.reason
 
 
-@pytest.mark.parametrize("forward", ["self.linear(x * 2)", "self.linear(self.linear(x))", "self.linear(x).cumsum(1)"])
-def test_any_other_problem_is_refused(forward, tmp_path, propose):
-    with pytest.raises(Unfit, match="Nor is it a linear layer"):
+@pytest.mark.parametrize("forward", ["self.linear(x * 2)", "self.linear(self.linear(x))", "self.linear(x).softmax(1)"])
+def test_any_other_problem_is_left_to_the_compiler(forward, tmp_path, propose):
+    with pytest.raises(Unfit, match=r"Nor is it a linear layer|the compiler's"):
         propose(problem(tmp_path, forward))
