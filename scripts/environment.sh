@@ -21,6 +21,8 @@ use_python() {
         fi
         python3 -m venv "$root/.venv"
     fi
-    (cd "$root" && "$python" -m pip install --quiet --constraint scripts/constraints.txt --editable ".${extras:+[$extras]}") >&2
+    (cd "$root" && "$python" -m pip install --quiet --no-compile --constraint scripts/constraints.txt --editable ".${extras:+[$extras]}") >&2
+    # pip would compile on one core, and the packages' own tests too. Like pip, ignore files for another Python.
+    (cd "$root" && "$python" -m compileall -qq -j 0 -x /tests/ .venv/lib kexp) >/dev/null 2>&1 || true
     touch "$stamp"
 }

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kexp.cli.job import ALLOCATIONS_PER_COLLECTION
 from kexp.devices.cuda import card_count
 from kexp.runtime import isa
 from kexp.tracking import Store
@@ -68,6 +70,14 @@ def python(workdir):
     for process in started:
         process.kill()
         process.wait()
+
+
+def pytest_configure():
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend a second on the imported modules
 
 
 def pytest_runtest_setup(item):

@@ -3,45 +3,22 @@
 Run as `python -m kexp.bench.zygote FD DEVICE [MODULE...]`. When FD closes, even by a kill, every worker ends.
 """
 
-import faulthandler
 import gc
 import os
 import pkgutil
 import signal
 import sys
-import traceback
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
-from kexp import ops
-from kexp.bench.errors import fault_of
-from kexp.bench.jobs import WorkerContext
-from kexp.bench.tolerance import Wrong
-from kexp.errors import KexpError
-
-ALLOCATIONS_PER_COLLECTION = 50_000  # at Python's 700, the collector takes a third of the time to import or to trace
+# At Python's 700, the collector takes a third of the time to import or to trace. So torch is imported only after it.
+ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 def serve(connection: Connection) -> None:
-    """The worker's main loop: run each `(job, arguments)` and reply with `(result, error)`."""
-    log, *context_arguments = connection.recv()
-    with log.open("ab") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
-    faulthandler.enable()
-    context = None
-    while True:
-        job, arguments = connection.recv()
-        try:
-            context = context or WorkerContext(*context_arguments)
-            connection.send((job(context, *arguments), None))
-        except (Wrong, KexpError) as error:
-            connection.send((None, error))
-        except Exception as error:  # a candidate's own kind of error may not survive pickling
-            traceback.print_exc()
-            connection.send((None, fault_of(error)))
+    import_module("kexp.bench.job_loop").serve(connection)
 
 
 def fork_worker(control: Connection) -> int:
@@ -71,8 +48,8 @@ def end_worker(pid: int) -> int:
 
 def main(control: Connection) -> None:
     """The zygote's main loop. None forks a worker and replies with its pid; a pid kills it and gets its exit code."""
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
-    for module in pkgutil.iter_modules(ops.__path__, "kexp.ops."):
+    import_module("kexp.bench.job_loop")
+    for module in pkgutil.iter_modules(import_module("kexp.ops").__path__, "kexp.ops."):
         import_module(module.name)
     for name in ("kexp.kernels.fused", "kexp.runtime.abi", *sys.argv[3:]):
         with suppress(Exception):  # the worker that needs it will say why it cannot be imported
@@ -98,4 +75,5 @@ def main(control: Connection) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     (serve if "serve" in sys.argv else main)(Connection(int(sys.argv[1])))

@@ -28,7 +28,7 @@ from kexp.files import write_whole
 from kexp.notation import ratio
 from kexp.records import Interval
 from kexp.tracking import Store
-from kexp.tracking.connection import connect
+from kexp.tracking.connection import connect, import_mlflow
 from kexp.tracking.failures import Unreachable
 from kexp.tracking.pages import Page, publish
 from kexp.tracking.summary import caveat, outcome
@@ -58,6 +58,7 @@ class Sweep:
 
         say(f"\nJob {job.number}: {' '.join(map('='.join, job.overrides.items()))}", style="bold")
         self._save(job)
+        import_mlflow()
         if code := _isolated(lambda: finish(attempt(work))):
             cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             _isolated(lambda: finish(failed(f"The job's process {cause}.")))  # no connection must outlive a fork

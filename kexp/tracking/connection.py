@@ -68,9 +68,19 @@ class Connection:
         return f"{origin}/#/experiments/{self.experiment_id}"
 
 
-def connect(store: Store) -> Connection:
+def import_mlflow() -> None:
+    """Takes seconds and opens no connection, so a process may do it once for all that it forks."""
+    _quieten()
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+
+
+def _quieten() -> None:
     os.environ.update(QUIET)
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "CRITICAL")  # it logs the errors that it raises, unredacted
+
+
+def connect(store: Store) -> Connection:
+    _quieten()
     if store.database:
         return _open_database(store, store.database)
     dialect = store.tracking_uri.partition("://")[0].partition("+")[0]
@@ -123,7 +133,7 @@ def _log_in(uri: str, usual_port: int) -> None:
 
 
 def _open_database(store: Store, database: Path) -> Connection:
-    import mlflow  # noqa: F401  # takes a second, which processes that start together need not spend in turn
+    import_mlflow()  # before the lock, or processes that start together would spend that time in turn
 
     def open_in_turn() -> Connection:
         database.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import interpreter
 
+import tests.interpreter  # noqa: F401
 from tests.card import aten, context
 
 NUMBERS = {"i1": np.bool_, "i32": np.int32, "i64": np.int64, "u64": np.uint64, "fp32": np.float32}

@@ -1,6 +1,7 @@
 """Checks cases in another process, so that a crash or a hang is a failure like any other."""
 
 import contextlib
+import gc
 import multiprocessing
 import traceback
 
@@ -50,6 +51,7 @@ class Worker:
 
 
 def _serve(pipe):
+    gc.freeze()  # the collector need not visit, and so copy, the preloaded modules
     torch.set_num_threads(1)
     isa.PORTABLE = ()  # no other CPU runs these bundles
     with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has ended

@@ -1,5 +1,10 @@
 """Python imports this at start-up, in each process that has `Card.environment()`."""
 
-from tests.card.install import install
+import gc
+
+gc.disable()  # as torch is imported, the collector would take a third of the time
+from tests.card.install import install  # noqa: E402
 
 install()
+gc.freeze()
+gc.enable()

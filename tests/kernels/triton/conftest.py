@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import torch
 
 from kexp import ops
 from kexp.bench.bench import Bench
-from kexp.bench.worker import Limits
+from kexp.bench.worker import Limits, Zygote
 from kexp.kernels import triton as family
 from kexp.kernels.family import Request
 from kexp.records import DeviceSpec, OpSpec, Workload
@@ -52,8 +53,8 @@ def workload_of():
     return make
 
 
-def validating(spec, root):
-    with Bench(spec, Limits()) as bench:
+def validating(spec, root, preload=()):
+    with closing(Zygote(spec.kind, preload)) as zygote, Bench(spec, Limits(), zygote) as bench:
         bench.attach(root, root / "workers.log")
 
         def validate(workload, candidate):
@@ -63,12 +64,12 @@ def validating(spec, root):
         yield validate
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def interpreter(tmp_path_factory):
     """Triton reads the variable as it is imported, so only a worker may see it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        bench = validating(DeviceSpec(), tmp_path_factory.mktemp("interpreted"))
+        bench = validating(DeviceSpec(), tmp_path_factory.mktemp("interpreted"), ["tests.interpreter"])
         validate = next(bench)
     yield validate
     bench.close()
