@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from kexp import ops
+from kexp.kernels import layer_specs
 from kexp.kernels.family import Unfit
 from kexp.kernels.formula import Formula, epilogue_plan, row_plan
 from kexp.kernels.rowir import NotARowProgram, trace
@@ -186,7 +187,7 @@ class TorchOp:
 
 LoweredSpec = Gemm | Attention | Rope | RowKernel
 KernelSpec = LoweredSpec | RowOp  # what a model's kernel can have been built for
-Spec = KernelSpec | GemmChain | TorchOp
+Spec = KernelSpec | GemmChain | TorchOp | layer_specs.LayerSpec
 
 
 def spec_of(workload: Workload) -> tuple[Spec, Shape]:
@@ -289,4 +290,5 @@ TEMPLATED: dict[str, Callable[[Workload], Spec]] = {
     "attention": _attention,
     "rope": _rope,
     "rope_interleaved": _rope,
+    **layer_specs.SPECS,
 }

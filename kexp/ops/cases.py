@@ -36,7 +36,9 @@ def remainder_cases(op: Op, shape: Shape, most: int) -> list[Case]:
     options, width = op.cases(shape)[0].options if op.axes else {}, min(shape[-1], 64)
 
     def with_rows(rows: int) -> Shape:
-        return {"MxNxK": (rows, 33, width), "BxHxSxD": (1, 1, rows, width)}.get(op.axes or "", (rows, width))
+        shapes = {"MxNxK": (rows, 33, width), "BxHxSxD": (1, 1, rows, width)}
+        shapes |= {"BxMxNxK": (2, rows, 33, width), "NxCx...": (1, rows, max(width, 2))}
+        return shapes.get(op.axes or "", (rows, width))
 
     return [Case(f"rows_{rows}", with_rows(rows), "shifted", options=options) for rows in range(1, most + 1)]
 

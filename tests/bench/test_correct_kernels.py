@@ -22,7 +22,9 @@ BUILT_IN = sorted(path.stem for path in (CONF / "op").glob("*.yaml") if path.ste
 @functools.cache
 def validator(op, dtype):
     options = {key: value for key, value in read_option("op", op).items() if key not in ("name", "shape")}
-    shape = {None: (256, 520), "MxNxK": (64, 48, 160), "BxHxSxD": (1, 2, 40, 32)}[ops.load(OpSpec(op)).axes]
+    shapes = {None: (256, 520), "MxNxK": (64, 48, 160), "BxHxSxD": (1, 2, 40, 32)}
+    shapes |= {"NxCx...": (2, 32, 5, 6), "BxMxNxK": (2, 9, 16, 24)}
+    shape = shapes[ops.load(OpSpec(op)).axes]
     return Validator(Workload(OpSpec(op, options), shape, dtype), devices.make(DeviceSpec()))
 
 
@@ -176,8 +178,13 @@ def test_a_correct_kernel_is_accepted(name, dtype):
     assert (trial.status, trial.not_covered) == ("valid", ()), trial.reason
 
 
-@pytest.mark.parametrize("dtype", ops.DTYPES)
-@pytest.mark.parametrize("op", BUILT_IN)
+def in_each_dtype(op):
+    """Of the ops on images and batches of matrices, the quick tests take float32 alone."""
+    is_slow = ops.load(OpSpec(op)).axes in ("NxCx...", "BxMxNxK")
+    return [pytest.param(op, x, marks=[pytest.mark.full] if is_slow and x != "float32" else []) for x in ops.DTYPES]
+
+
+@pytest.mark.parametrize(("op", "dtype"), [each for op in BUILT_IN for each in in_each_dtype(op)])
 def test_eager_passes_and_every_stand_in_fails(op, dtype):
     checker = validator(op, dtype)
     trial = checker.validate(checker.op.baseline)

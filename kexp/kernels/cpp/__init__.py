@@ -4,8 +4,9 @@ import functools
 from typing import Any
 
 from kexp.kernels.backend import Backend, candidates
-from kexp.kernels.cpp import attention, gemm, rope, rows
+from kexp.kernels.cpp import attention, bmm, gemm, layers, rope, rows
 from kexp.kernels.family import Request, Unfit
+from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
 from kexp.kernels.spec import Attention, Gemm, GemmChain, LoweredSpec, Rope, RowKernel, RowOp, spec_of
 from kexp.records import Candidate, DeviceSpec
 from kexp.runtime import native
@@ -17,6 +18,8 @@ BACKENDS: dict[type, Backend] = {
     Rope: rope,
     RowKernel: rows,
     RowOp: rows,
+    **dict.fromkeys((Pool, GroupNorm, Reduce, Cumsum), layers),
+    Bmm: bmm,
 }
 USUAL_ROWS = 128  # the row count that a default kernel's parameters are chosen for
 

@@ -178,7 +178,7 @@ def _saved_workload(config: WorkloadConfig, spec: OpSpec, op: Op) -> Workload:
 
 def _check(workload: Workload, op: Op) -> None:
     text = shape_text(workload.shape)
-    if op.axes and len(workload.shape) != len(op.axes.split("x")):
+    if op.axes and not op.axes.endswith("...") and len(workload.shape) != len(op.axes.split("x")):
         raise KexpError(f"The shape of {op.name} is {op.axes}, and {text} has {len(workload.shape)} sizes.")
     eps = workload.op.options.get("eps", 0)
     if not 0 <= eps < math.inf:
