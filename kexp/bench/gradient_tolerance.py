@@ -59,7 +59,8 @@ def gradient_answers(
     found = []
     for index, (reference, scale, eager) in enumerate(zip(references, scales, eagers, strict=True)):
         wanted = torch.from_numpy(np.require(reference, np.float64, ["C", "W"]))
-        summed = max(op.summed(case.shape), largest // max(eager.numel(), 1))
+        longest = op.summed_backward if isinstance(op, ProblemOp) else op.summed(case.shape)
+        summed = max(longest, largest // max(eager.numel(), 1))
         layered = isinstance(op, ProblemOp) and dtype.itemsize == 2
         yardstick = yardsticks[index].to(dtype) if case.float32 else yardsticks[index]
         allowed = allowed_error(wanted, scale, yardstick, max(loop_ulps(summands, summed), LEAST_ULPS), layered)

@@ -13,21 +13,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from kexp.errors import KexpError
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, as_tuple, row_peak
 from kexp.records import Candidate, Case, Shape
 from kexp.user.problem.discontinuities import Discontinuities, leeway
-from kexp.user.problem.reading import PRODUCTS, blamed_on, open_problem, resized_source
+from kexp.user.problem.reading import blamed_on, open_problem, resized_source
 from kexp.user.problem.reference import error_scale, in_float64
-from kexp.user.problem.variations import VARIATIONS, is_continuous, survives_cutting, varied_inputs, varied_weights
+from kexp.user.problem.variations import VARIATIONS, is_continuous, survives_cutting, varied_inputs
+from kexp.user.problem.weights import amplified_weights, varied_weights
+from kexp.user.problem.work import Sums, Work
 
 FEW_ROWS = 3
+DEEP = 4  # layers; with torch's default weights, each divides the input's part in the output by about 2.5
 OTHER_SIZES = 3  # for each size that varies
 RESERVED = ("torch", "model", "kernel", "shape", "size")  # names that generated code uses
-INDEXED_WRITES = re.compile(r"__setitem__|copy_|put_|(index|scatter|masked_scatter)\w*_")
 
 BASELINE = """
 
@@ -43,31 +44,7 @@ model.own_weights = list(_problem.weights.values())
 class ProblemOp(Op):
     # For a model with discontinuities: maps (float64 arguments, float64 outputs, dtype) to extra per-element tolerance.
     leeway: Callable[[Arguments, Sequence[np.ndarray], torch.dtype], Sequence[np.ndarray]] | None = None
-
-
-class _Work(TorchFunctionMode):
-    """Counts the elements that eager's ops move, and their FLOPs: one per element, except GEMMs and convolutions.
-
-    It also notes the storages that are written by index or by slice.
-    """
-
-    flops = moved = 0
-    indexed: frozenset[int] = frozenset()
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        read = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if INDEXED_WRITES.fullmatch(name):
-            self.indexed |= {read[0].untyped_storage().data_ptr()}
-        if isinstance(result, torch.Tensor) and read and not result._is_view():
-            self.moved += result.numel() + sum(tensor.numel() for tensor in read)
-            if name in PRODUCTS:
-                self.flops += 2 * result.numel() * read[0].shape[-1]
-            elif re.fullmatch(r"conv(_transpose)?\dd", name) and len(read) > 1:
-                self.flops += 2 * (read[0] if "transpose" in name else result).numel() * read[1][0].numel()
-            else:
-                self.flops += max(result.numel(), read[0].numel())
-        return result
+    summed_backward: int = 1  # `summed` for gradients, in which a convolution also sums over an image
 
 
 def _cast(values: Sequence[Any], dtype: torch.dtype) -> Arguments:
@@ -106,8 +83,8 @@ class Definition:
         self.names = _identifiers([*self._input_names(), *self.problem.weights])
 
         given = [value.clone() if torch.is_tensor(value) else value for value in self.example[: self.count]]
-        self.work = _Work()
-        with blamed_on(source.name), torch.no_grad(), self.work, Discontinuities() as steps:
+        self.work = Work()
+        with blamed_on(source.name), torch.no_grad(), self.work, Discontinuities() as steps, Sums() as sums:
             self.outputs = as_tuple(self.problem.run(given, self.example[self.count :]))
         if not self.outputs or len(_tensors(self.outputs)) != len(self.outputs):
             raise KexpError(f"The model of {source.name} must return a tensor, or a flat tuple of tensors.")
@@ -117,18 +94,21 @@ class Definition:
         self.updates = self._updates(changed)
         self.in_place = [name for name in changed if name not in self.updates]  # incidentally, so on a copy
         self.outputs += tuple(changed[name] for name in self.updates)
+        # The places among the weights of layers that run once. A recurrent one turns chaotic if it is amplified.
+        weights = enumerate(self.example[self.count :])
+        self.layers = [place for place, weight in weights if self.work.layers[weight.data_ptr()] == 1]
 
         self.given_inputs = [f"{name}.clone()" if name in self.in_place else name for name in self.names[: self.count]]
         inputs = "".join(f"{text}, " for text in self.given_inputs)
-        weights = "".join(f"{name}, " for name in self.names[self.count :])
-        text = BASELINE.format(parameters=", ".join(self.names), inputs=inputs.strip(), weights=weights.strip())
+        named = "".join(f"{name}, " for name in self.names[self.count :])
+        text = BASELINE.format(parameters=", ".join(self.names), inputs=inputs.strip(), weights=named.strip())
         sources = source.sources | {"kernel.py": source.sources["kernel.py"] + text}
         self.eager = Candidate("baseline", "eager", sources, "kernel.py:model")
         namespace: dict[str, Any] = {"_problem": self.problem}
         exec(text, namespace)
         self.updating = namespace["model"]
         self.model = self._returning_updates() if self.updates else self.updating
-        self.op = ProblemOp(
+        self.op: ProblemOp = ProblemOp(
             formula="the forward pass of the problem's Model",
             baseline=self.model,
             reference=self.reference,
@@ -136,7 +116,8 @@ class Definition:
             cases=self.cases,
             counts=self.counts,
             scale=self.scale,
-            summed=self.summed,
+            summed=lambda shape: min(sums.longest, self.op.summed_backward),
+            summed_backward=self._summed_by_shapes(),
             constants=tuple(self.names[self.count :]),
             updates=self.updates,
             frozen=self._frozen(own),
@@ -200,16 +181,20 @@ class Definition:
     def _first_columns(self, values: Sequence[Any], width: int) -> list[Any]:
         return [x[..., :width] if torch.is_tensor(x) and x.shape[-1:] == self.shape[-1:] else x for x in values]
 
-    def inputs(self, sampler: Sampler, shape: Shape, other_weights: bool = False) -> Arguments:
+    def inputs(
+        self, sampler: Sampler, shape: Shape, other_weights: bool = False, *, amplified: bool = False
+    ) -> Arguments:
         with blamed_on(self.source.name):
             inputs, weights = self.problem.inputs(sampler.generator.initial_seed()), self.weights
         if shape[:-1] != self.shape[:-1] or (len(shape) == 1 and shape != self.shape):
             inputs = self._first_rows(inputs, shape[0])
         if len(shape) > 1 and shape[-1] != self.shape[-1]:
             inputs, weights = (self._first_columns(values, shape[-1]) for values in (inputs, weights))
+        accepts = partial(self.accepts, inputs, dtype=sampler.dtype)
         if other_weights:
-            accepts = partial(self.accepts, inputs, dtype=sampler.dtype)
             weights = varied_weights(weights, sampler, accepts, self.op.constants)
+        if amplified:
+            weights = amplified_weights(weights, sampler, accepts, self.op.constants, self.layers)
         if sampler.values in VARIATIONS:
             inputs = varied_inputs(inputs, sampler, partial(self.accepts, weights=weights, dtype=sampler.dtype))
         return _cast([*inputs, *weights], sampler.dtype)
@@ -227,8 +212,13 @@ class Definition:
             Case("own_inputs", shape),
             *(Case(kind, shape, kind) for kind in VARIATIONS),
             *(Case(f"other_weights_{kind}", shape, kind, options=other) for kind in ("normal", "signed") if other),
+            *self._amplified_cases(),
             *self._narrower_cases(few if self._takes_fewer_rows else shape),
         ]
+
+    def _amplified_cases(self) -> list[Case]:
+        is_deep = len(self.layers) >= DEEP
+        return [Case("other_weights_amplified", self.shape, "signed", options={"amplified": True})] if is_deep else []
 
     def _narrower_cases(self, shape: Shape) -> list[Case]:
         """For a kernel that takes any shape. The validator skips them if the model itself does not."""
@@ -277,7 +267,7 @@ class Definition:
         written = sum(output.numel() for output in self.outputs)
         return Counts(self.work.flops, moved, written, self.work.moved if self.work.moved > moved else None)
 
-    def summed(self, shape: Shape) -> int:
+    def _summed_by_shapes(self) -> int:
         """Bound a sum's length from the shapes alone: an axis, one sample, a fan-in, or the inputs per output."""
         tensors = _tensors(self.example)
         shrinks = tensors[0].numel() // max(min(output.numel() for output in self.outputs), 1)
@@ -297,17 +287,28 @@ class Definition:
                 f"The model of {name} is random, or keeps state: it gave two outputs for one input, even in eval "
                 "mode. No kernel can be checked against it; take that step out."
             )
-        # A change below a thousandth of float32's own error counts as float64 rounding.
-        errors = (np.abs(ours.float().numpy() - exact) for ours, exact in zip(self.outputs, first, strict=True))
-        noise = 1e-3 * max(float(np.max(error, where=np.isfinite(error), initial=0)) for error in errors)
-        for seed, kind in enumerate(("signed", "large", "normal", "negative"), 1):
-            other = self.inputs(Sampler(Case(kind, self.shape, kind, seed=seed), torch.float32), self.shape)
-            if _differ(first, self.reference(*other), noise):
+        if self._reads_its_inputs(self.example, first):
+            return
+        for case in self._amplified_cases():  # a deep network's own weights can let the inputs fade
+            arguments = self.inputs(Sampler(case, torch.float32), self.shape, **case.options)
+            if self._reads_its_inputs(arguments, self.reference(*arguments)):
                 return
         raise KexpError(
             f"The output of {name} ignores its inputs: other values, signs and sizes all gave the same. A constant "
             "would win, so mend the model or its get_inputs."
         )
+
+    def _reads_its_inputs(self, arguments: Arguments, exact: Sequence[np.ndarray]) -> bool:
+        with blamed_on(self.source.name), torch.no_grad():
+            outputs = as_tuple(self.model(*arguments))
+        # A change below a thousandth of float32's own error counts as float64 rounding.
+        errors = (np.abs(ours.float().numpy() - wanted) for ours, wanted in zip(outputs, exact, strict=True))
+        noise = 1e-3 * max(float(np.max(error, where=np.isfinite(error), initial=0)) for error in errors)
+        for seed, kind in enumerate(("signed", "large", "normal", "negative"), 1):
+            other = self.inputs(Sampler(Case(kind, self.shape, kind, seed=seed), torch.float32), self.shape)
+            if _differ(exact, self.reference(*other[: self.count], *arguments[self.count :]), noise):
+                return True
+        return False
 
     def reference(self, *arguments: Any) -> tuple[np.ndarray, ...]:
         with blamed_on(f"In float64, which is the reference, {self.source.name}"):

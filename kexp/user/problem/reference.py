@@ -1,5 +1,6 @@
 """A problem's model in float64, and the scale against which its errors are measured."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,16 +16,21 @@ from kexp.user.problem.variations import is_continuous
 NARROW = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 NUDGE = 2.0**-12  # far above float32's rounding, and small enough for a model to respond linearly
+UNFOLDED_BYTES = 64 << 20  # in float64, torch copies a whole batch once for each tap of a convolution
 NUDGED_VALUES = 6  # the minimum number of output differences behind each row's scale
 
 
 class Float64Mode(TorchFunctionMode):
-    """Widens what a model casts or creates in a narrower type."""
+    """Widens what a model casts or creates in a narrower type. Convolutions run on a few samples at a time."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = [_widened(arg) for arg in args], {key: _widened(arg) for key, arg in (kwargs or {}).items()}
         if func is F.rms_norm and kwargs.get("eps") is None:  # its default eps depends on the dtype
             kwargs["eps"] = torch.finfo(torch.float32).eps
+        if re.fullmatch(r"conv\dd", getattr(func, "__name__", "")) and len(args) > 1 and args[0].dim() == args[1].dim():
+            samples = max(UNFOLDED_BYTES // max(args[0][:1].nbytes * args[1][:1, :1].numel(), 1), 1)
+            parts = [func(part, *args[1:], **kwargs) for part in args[0].split(samples)]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
         return _widened((torch.Tensor.double if func in CASTS else func)(*args, **kwargs))
 
 

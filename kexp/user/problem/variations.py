@@ -1,4 +1,4 @@
-"""Further inputs and weights for a problem, inside the domain that its own inputs and its model reveal."""
+"""Further inputs for a problem, inside the domain that its own inputs and its model reveal."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,14 +14,16 @@ MAX_LEVELS = 3  # a tensor with no more distinct values is a mask or a set of la
 SAMPLE = 4096  # elements sampled for a first count of distinct values
 MAX_SPIKE = 1e6  # its fourth power fits float32
 OUTLIER = 3e19  # its square does not
-SMALL_VARIANCE = 1e-4  # small enough for a norm's eps to matter
 
 
 def _signed(x: torch.Tensor) -> torch.Tensor:
     """Standardise the nonzero values. It is elementwise and keeps zeros, so a matrix keeps its structure."""
     free = x.isfinite() & (x != 0)
-    values = x[free]
-    return torch.where(free, (x - values.mean()) / values.std(), x) if len(values) > 1 else -x
+    count = int(free.count_nonzero())
+    if count < 2:
+        return -x
+    centred = x - x.where(free, 0).sum() / count  # selecting the values would take ten times as long
+    return torch.where(free, centred / (centred.where(free, 0).norm(dtype=torch.float64) / (count - 1) ** 0.5), x)
 
 
 def _row_scales(x: torch.Tensor) -> torch.Tensor:
@@ -118,26 +120,3 @@ def varied_inputs(own: Sequence[Any], sampler: Sampler, accepts: Callable[[Seque
         tried = ([*inputs[:index], variation(own[index].float()), *inputs[index + 1 :]] for variation in variations)
         inputs = next(filter(accepts, tried), inputs)
     return inputs
-
-
-def varied_weights(
-    own: Sequence[torch.Tensor], sampler: Sampler, accepts: Callable[[Sequence[Any]], bool], names: Sequence[str]
-) -> list[torch.Tensor]:
-    """Sample weights of similar magnitude, with random signs if the model accepts that. Variances stay positive."""
-    for signed, variance in ((True, 1 if sampler.values == "normal" else SMALL_VARIANCE), (True, 1), (False, 1)):
-        weights = [
-            _weight(weight, sampler, signed and "var" not in name) for weight, name in zip(own, names, strict=True)
-        ]
-        weights = [x * variance if name.endswith("running_var") else x for x, name in zip(weights, names, strict=True)]
-        if accepts(weights):
-            return weights
-    return list(own)
-
-
-def _weight(own: torch.Tensor, sampler: Sampler, signed: bool) -> torch.Tensor:
-    if not (own.is_floating_point() and own.numel()):
-        return own
-    if (own == own.flatten()[0]).all():  # the ones and zeros that a norm starts with hide a kernel that ignores them
-        noise = sampler.normal(own.shape) if signed else sampler.uniform(own.shape)
-        return own + noise * (float(own.flatten()[0].abs()) or 1)
-    return own * (0.5 + sampler.uniform(own.shape)) if is_continuous(own) else own
