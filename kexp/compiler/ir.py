@@ -27,10 +27,13 @@ StepKind = Literal[
     # Calls whose shape follows from a rule. Of those that are only "shaped", batch norms alone are fused.
     "reshape", "permute", "narrow", "expand", "contiguous",
     "pointwise", "reduction", "lookup", "cat", "linear", "matmul", "attention", "shaped",
+    "conv",  # `detail` is its geometry
+    "pad",  # with zeros, along an image's spatial axes
     # What the passes add
     "rope",
     "append",  # a `cat` onto a KV cache. Its `args` are the old tensor's holder and key, that tensor, and new tokens
-    "kernel",  # `detail` is its spec. A GEMM's `args` are x, its weights, its biases and its epilogue's operands
+    "kernel",  # `detail` is its spec. A GEMM's `args` are x, its weights, its biases and its epilogue's operands.
+    # A convolution's are x, its weight, its bias or None, and its epilogue's operands, with a row for each pixel
     "output",  # one of a row kernel's results
     "entry",  # a kernel that is called with tensors
 ]  # fmt: skip

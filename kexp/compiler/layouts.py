@@ -22,6 +22,11 @@ def dense_strides(shape: Dims) -> Dims:
     return tuple(plain(math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
 
 
+def channels_last_strides(shape: Dims) -> Dims:
+    batch, *spatial, channels = dense_strides((shape[0], *shape[2:], shape[1]))
+    return batch, channels, *spatial
+
+
 def is_dense(shape: Dims, strides: Dims) -> bool:
     return all(dim == 1 or equal(a, b) for dim, a, b in zip(shape, strides, dense_strides(shape), strict=True))
 

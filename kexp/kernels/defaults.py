@@ -4,6 +4,7 @@ import functools
 
 from kexp.kernels import cpp, triton
 from kexp.kernels.backend import candidates
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.family import Request
 from kexp.kernels.spec import Attention, Gemm, LoweredSpec, Rope, RowKernel
 from kexp.records import Candidate, DeviceSpec
@@ -23,12 +24,12 @@ def has_defaults(device_kind: str) -> bool:
 
 
 def default_kernel(spec: LoweredSpec, device_kind: str) -> Candidate | None:
-    """It suits any number of rows. On CUDA, cuBLAS and SDPA are kept until a search beats them."""
+    """It suits any number of rows. On CUDA, cuBLAS, cuDNN and SDPA are kept until a search beats them."""
     if not has_defaults(device_kind):
         return None
     if device_kind == "cpu":
         return cpp.default_kernel(spec)
-    if isinstance(spec, Attention):
+    if isinstance(spec, Attention | Conv):
         return None
     return _cublas(spec) if isinstance(spec, Gemm) else _triton(spec)
 

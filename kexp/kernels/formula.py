@@ -67,7 +67,7 @@ class Formula:
     @property
     def names(self) -> tuple[str, ...]:
         called = dict.fromkeys(_name(each.function).strip("_") for each in self.operations)
-        return tuple(name for name in called if name not in ("reshape", "view_as"))
+        return tuple(name for name in called if name not in ("reshape", "unsqueeze", "flatten", "view_as"))
 
     @property
     def row_shape(self) -> tuple[int, ...]:

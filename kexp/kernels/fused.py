@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -48,7 +49,6 @@ def define(stored: str, gemm: bool, precision: str = "exact") -> Op:
     function, (first, *others) = formula.function, formula.parameters
     parameters = ["x", "weight", "bias", *others] if gemm else [first, *others]
     fixed = 2 if gemm else len(formula.row_shape)  # the axes of a shape that are not its rows
-    variations = ["positive", *(TRUE_SHARES if any(dtype == "bool" for _, dtype in formula.operands) else ())]
 
     def fused(*args: Any) -> Any:
         return function(F.linear(*args[:3]), *args[3:]) if gemm else function(*args)
@@ -56,20 +56,20 @@ def define(stored: str, gemm: bool, precision: str = "exact") -> Op:
     def inputs(sampler: Sampler, shape: Shape, has_bias: bool, variation: str = "", **_: Any) -> Arguments:
         sized = formula if gemm else dataclasses.replace(formula, width=shape[-1])
         values, sampler.values = sampler.values, "normal" if sampler.values in linear.CHECKPOINTS else sampler.values
-        operands = _operands(sized, sampler, shape[:-fixed], variation)
+        operands = sample_operands(sized, sampler, shape[:-fixed], variation)
         if not gemm:
             return operands
         sampler.values = "normal" if variation == "calm" else values
-        return *(_varied(x, variation) for x in linear.inputs(sampler, shape, has_bias)), *operands[1:]
+        return *(varied(x, variation) for x in linear.inputs(sampler, shape, has_bias)), *operands[1:]
 
     def cases(shape: Shape) -> list[Case]:
         """Positive values keep a root or a logarithm finite. A mask's fill, if huge, hides every error in its row."""
         small = (7, shape[-2], 45) if gemm else (2 if formula.channels else 7, *shape[-fixed:])
-        varied = [Case(variation, small, options={"variation": variation}) for variation in variations]
+        own = [Case(variation, small, options={"variation": variation}) for variation in variations(formula)]
         if gemm:
-            return varied + _gemm_cases(shape)
+            return own + _gemm_cases(shape)
         found = _channel_cases(shape) if formula.channels else row_cases(shape, "offset", "minus_inf")
-        return varied + [case for case in found if formula.takes_any_width or case.shape[-1] == shape[-1]]
+        return own + [case for case in found if formula.takes_any_width or case.shape[-1] == shape[-1]]
 
     def counts(shape: Shape, has_bias: bool, **_: Any) -> Counts:
         sizes = [math.prod(each) for each in formula.shapes(shape[:-fixed])]
@@ -78,26 +78,38 @@ def define(stored: str, gemm: bool, precision: str = "exact") -> Op:
         moved = before.elements_moved - before.elements_written + sum(sizes[1:]) + written
         return Counts(before.flops + size * len(formula.operations), moved, written)
 
-    with Discontinuities() as steps:
-        sampler, rows = Sampler(Case("usual", ()), torch.float32), (1 if formula.channels else 5,)
-        examples = [as_tuple(function(*_operands(formula, sampler, rows, each))) for each in ("", *variations)]
-    peaks = np.array([[np.median(row_peak(output.float().numpy())) for output in each] for each in examples])
-    usual = np.min(peaks, axis=0, where=peaks > 0, initial=peaks.max())
     arguments = ", ".join(["F.linear(x, weight, bias)" if gemm else first, *others])
     return ProblemOp(
         formula=f"{'x @ weight.T + bias, then ' if gemm else ''}{', '.join(formula.names)}",
         baseline=with_parameters(fused, parameters),
-        reference=functools.partial(in_float64, fused),
         inputs=inputs,
         cases=cases,
         counts=counts,
-        scale=functools.partial(error_scale, fused, usual),
         constants=("weight",) if gemm else (),
         axes="MxNxK" if gemm else "NxCxW" if formula.channels else None,
         shape_of=(lambda *args: linear.OP.shape_of(*args[:3])) if gemm else _rows_shape,
         source=SOURCE.format(formula=formula.text, parameters=", ".join(parameters), arguments=arguments),
-        leeway=functools.partial(leeway, fused) if steps.seen else None,
+        **tolerance_fields(formula, fused),
     )
+
+
+def variations(formula: Formula) -> list[str]:
+    return ["positive", *(TRUE_SHARES if any(dtype == "bool" for _, dtype in formula.operands) else ())]
+
+
+def tolerance_fields(formula: Formula, fused: Callable[..., Any]) -> dict[str, Any]:
+    """The reference, scale and leeway of an op whose function, `fused`, ends in this formula."""
+    with Discontinuities() as steps:
+        sampler, rows = Sampler(Case("usual", ()), torch.float32), (1 if formula.channels else 5,)
+        operands = (sample_operands(formula, sampler, rows, each) for each in ("", *variations(formula)))
+        examples = [as_tuple(formula.function(*each)) for each in operands]
+    peaks = np.array([[np.median(row_peak(output.float().numpy())) for output in each] for each in examples])
+    usual = np.min(peaks, axis=0, where=peaks > 0, initial=peaks.max())
+    return {
+        "reference": functools.partial(in_float64, fused),
+        "scale": functools.partial(error_scale, fused, usual),
+        "leeway": functools.partial(leeway, fused) if steps.seen else None,
+    }
 
 
 def _lowered(exact: Op, formula: Formula, layer: ModuleType) -> Op:
@@ -117,17 +129,17 @@ def _lowered(exact: Op, formula: Formula, layer: ModuleType) -> Op:
     return op
 
 
-def _operands(formula: Formula, sampler: Sampler, rows: Shape, variation: str) -> Arguments:
+def sample_operands(formula: Formula, sampler: Sampler, rows: Shape, variation: str) -> Arguments:
     def sample(shape: Shape, role: str, dtype: torch.dtype) -> torch.Tensor:
         if dtype is torch.bool:
             return sampler.uniform(shape) < TRUE_SHARES.get(variation, 0.5)
-        return _varied(sampler.data(shape) if role == "element" else sampler.weight(shape), variation).to(dtype)
+        return varied(sampler.data(shape) if role == "element" else sampler.weight(shape), variation).to(dtype)
 
     pairs = zip(formula.shapes(rows), formula.operands, strict=True)
     return tuple(sample(shape, role, getattr(torch, dtype)) for shape, (role, dtype) in pairs)
 
 
-def _varied(x: Any, variation: str) -> Any:
+def varied(x: Any, variation: str) -> Any:
     return x.abs() if variation == "positive" and x is not None else x
 
 

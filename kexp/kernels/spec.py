@@ -1,6 +1,6 @@
 """What a kernel computes, whichever back end builds it. Specs are frozen and hashable, and are the keys of kernels.
 
-A model is lowered to `Gemm`, `Attention`, `Rope` and `RowKernel`. Each gives the `workload` that validates and searches
+A model is lowered to `Gemm`, `Conv`, `Attention`, `Rope` and `RowKernel`. Each gives the `workload` that validates and searches
 it, and `spec_of` that workload is the same spec again.
 """
 
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from kexp import ops
 from kexp.kernels import layer_specs
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.family import Unfit
 from kexp.kernels.formula import Formula, epilogue_plan, row_plan
 from kexp.kernels.rowir import NotARowProgram, trace
@@ -185,7 +186,7 @@ class TorchOp:
     workload: Workload
 
 
-LoweredSpec = Gemm | Attention | Rope | RowKernel
+LoweredSpec = Gemm | Conv | Attention | Rope | RowKernel
 KernelSpec = LoweredSpec | RowOp  # what a model's kernel can have been built for
 Spec = KernelSpec | GemmChain | TorchOp | layer_specs.LayerSpec
 
@@ -245,7 +246,9 @@ def _gemm(workload: Workload, epilogue: Formula | None = None, precision: str = 
     return Gemm(workload.dtype, n, k, workload.op.options["has_bias"], epilogue, precision)
 
 
-def _fused(workload: Workload) -> Gemm | RowKernel:
+def _fused(workload: Workload) -> Gemm | Conv | RowKernel:
+    if "kernel" in workload.op.options:
+        return Conv.of(workload)
     formula = Formula.from_json(workload.op.options["formula"])
     if not workload.op.options["gemm"]:
         return RowKernel(formula)
@@ -284,6 +287,8 @@ TEMPLATED: dict[str, Callable[[Workload], Spec]] = {
     "linear": _gemm,
     "linear_bfloat16": partial(_gemm, precision="bfloat16"),
     "linear_int8": partial(_gemm, precision="int8"),
+    "conv": Conv.of,
+    "conv_transpose": Conv.of,
     "fused": _fused,
     "matmul": _matmul,
     "gated_mlp": _gated_mlp,

@@ -13,6 +13,7 @@ import torch
 
 from kexp import compiler, ops
 from kexp.bench.jobs import WorkerContext
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.formula import recognise
 from kexp.kernels.spec import Attention, Gemm, RowKernel
 from kexp.models import profile, variants
@@ -71,9 +72,10 @@ def extract(
 
 
 def _weight_bytes(target: compiler.Target, call: int) -> int:
-    if not isinstance(spec := target.spec, Gemm) or call not in target.shapes:
+    if not isinstance(spec := target.spec, Gemm | Conv) or call not in target.shapes:
         return 0
-    return spec.n * spec.k * ops.DTYPES[spec.dtype].itemsize * min(target.shapes[call].total(), len(target.sites))
+    size = spec.n * spec.k if isinstance(spec, Gemm) else math.prod(spec.geometry.weight_shape)
+    return size * ops.DTYPES[spec.dtype].itemsize * min(target.shapes[call].total(), len(target.sites))
 
 
 def _leading_shape(target: compiler.Target, shares: Sequence[float], max_call_ns: float) -> tuple[Shape, float]:

@@ -25,6 +25,9 @@ REMAINDERS = {"quick": 16, "full": 64}  # the rows of the tallest tile whose eve
 def load(spec: OpSpec) -> Op:
     if spec.problem:
         return _definition(spec).op
+    if spec.name == "fused" and "kernel" in spec.options:
+        name = "conv_transpose" if "output_padding" in spec.options else "conv"
+        return import_module("kexp.kernels.fused_conv").define(spec.options["formula"], name)
     if spec.name == "fused":
         fused = spec.options["formula"], spec.options["gemm"], spec.options.get("precision", "exact")
         return import_module("kexp.kernels.fused").define(*fused)

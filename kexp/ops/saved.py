@@ -67,6 +67,8 @@ def read_arguments(spec: OpSpec, op: Op, dtype: torch.dtype | None = None) -> Ar
     assert spec.inputs is not None
     values = read_tensors(Path(spec.inputs))
     small = (2,) * len((op.axes or "RxC").split("x"))
+    if (op.axes or "").endswith("...") and torch.is_tensor(x := values.get("x")) and x.dim() > 2:
+        small = (1, *(x.movedim(-1, 1) if spec.options["channels_last"] else x).shape[1:])  # the options must fit it
     example = op.inputs(Sampler(Case("example", small), torch.float32), small, **spec.options)
     arguments = []
     for name, usual in zip(op.parameters, example, strict=True):

@@ -23,11 +23,11 @@ from kexp.runtime.model import install
 from kexp.runtime.native import function
 from kexp.runtime.native import load as load_library
 from kexp.runtime.packed import PackedWeights, allocate
-from kexp.runtime.panels import pack_panels
+from kexp.runtime.panels import pack_filters, pack_panels
 
 __all__ = ["VERSION", "import_entry", "install"]
 # For kernels
-__all__ += ["PackedWeights", "allocate", "function", "load_library", "pack_panels"]
+__all__ += ["PackedWeights", "allocate", "function", "load_library", "pack_filters", "pack_panels"]
 # For flat forwards
 __all__ += ["are_apart", "exactly", "fits", "is_editable", "is_row_major"]
 __all__ += ["as_inference", "edited", "fresh_address", "grown", "rebuild", "restrided", "rotated"]

@@ -12,7 +12,7 @@ import torch
 from kexp.runtime import native, packed, precision, sequence
 from kexp.runtime.edits import extents
 from kexp.runtime.guards.paths import AttrPath, follow, path_text
-from kexp.runtime.panels import layout_of, pack_panels
+from kexp.runtime.panels import layout_of, pack_filters, pack_panels
 
 NO_KERNEL = "a kernel that cannot run here"
 OUT_OF_MEMORY = "too little memory for copies of weights"
@@ -63,7 +63,7 @@ class Binder:
         if kind == "kernel":
             function = self.function(library, spec["function"])
             return spec["wrapper"](function) if "wrapper" in spec else function  # added by `format1.upgrade`
-        return self._gemm(library, spec)
+        return self._conv(library, spec) if kind == "conv" else self._gemm(library, spec)
 
     def _weights(self, attr_paths: Sequence[AttrPath]) -> list[torch.Tensor]:
         weights = [follow(self.module, attr_path) for attr_path in attr_paths]
@@ -98,6 +98,14 @@ class Binder:
                 run(x, weight_at, rows, *fixed, threads, bias_at, *rest)
 
         return gemm
+
+    def _conv(self, library: ctypes.CDLL, spec: Mapping[str, Any]) -> Callable[..., None]:
+        """Bind a convolution's weight, which is always packed, and its bias."""
+        pack = functools.partial(pack_filters, library, *spec["geometry"])
+        format = ("filters", library._name, repr(spec["geometry"]))
+        packed_at = self._copy(format, self._weights([spec["weight"]]), pack).data_ptr()
+        bias_at = self._address(self._weights([spec["bias"]])) if spec["bias"] else 0
+        return functools.partial(self.function(library, "run_conv"), packed_at, bias_at)
 
     def _matrix(self, library: ctypes.CDLL, spec: Mapping[str, Any], weights: list[torch.Tensor]) -> tuple[int, ...]:
         """Return the weight's pointer and its strides along N and K. Zero strides mean that it is packed."""

@@ -1,6 +1,8 @@
-"""Packs a weight for a C++ GEMM, with the functions that the GEMM's own library exports."""
+"""Packs a weight for a C++ GEMM or convolution, with the functions that the kernel's own library exports."""
 
+import array
 import ctypes
+from collections.abc import Sequence
 
 import torch
 
@@ -22,6 +24,26 @@ def pack_panels(
         last = [_call(library, "storage_of", *described)]
     panels = packed.allocate(_call(library, "packed_size", *matrix.shape, *last))
     native.function(library, "pack_weight")(panels.data_ptr(), *described, *last)
+    return panels
+
+
+def pack_filters(
+    library: ctypes.CDLL,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    is_transposed: bool,
+    weight: torch.Tensor,
+) -> torch.Tensor:
+    """A convolution's weight, with its geometry. `padding` is that at the start of each axis."""
+    sides, axes = (len(weight), weight.shape[1] * groups), zip(weight.shape[2:], stride, padding, dilation, strict=True)
+    geometry = array.array("q", (*(sides if is_transposed else sides[::-1]), groups))  # as in filters.h
+    for axis in (*[(1, 1, 0, 1)] * (3 - len(stride)), *axes):
+        geometry.extend((*axis, is_transposed))
+    weight, described = weight.contiguous(), geometry.buffer_info()[0]
+    panels = packed.allocate(_call(library, "packed_size", described))
+    native.function(library, "pack_weight")(panels.data_ptr(), weight.data_ptr(), described, torch.get_num_threads())
     return panels
 
 

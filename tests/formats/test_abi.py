@@ -31,6 +31,7 @@ ABI = {
     "is_editable": "(tensor)",
     "is_row_major": "(tensor)",
     "load_library": "(source)",
+    "pack_filters": "(library, stride, padding, dilation, groups, is_transposed, weight)",
     "pack_panels": "(library, matrix, precision='exact', smoothing=None)",
     "rebuild": "(cls, attributes, items=None)",
     "restrided": "(tensor, strides)",

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kexp import ops
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.family import Unfit
 from kexp.kernels.rowir.nodes import REDUCTIONS, Plan, Program
 from kexp.kernels.spec import Attention, Gemm, GemmChain, Rope, RowKernel, RowOp, spec_of
@@ -51,6 +52,8 @@ def work_of(workload: Workload) -> Work:
         case Attention():
             scores = counts.flops / (4 * shape[3])
             return Work(*moved, counts.flops, SCORE_INSTRUCTIONS * scores, 6)  # its strides count as two tensors
+        case Conv():
+            return Work(*moved, counts.flops, 0, 8)  # its geometry counts as four tensors
         case Gemm() | GemmChain():
             layers = (spec.chain if isinstance(spec, Gemm) else spec).layers
             m, n, k = math.prod(shape[:-2]), *shape[-2:]

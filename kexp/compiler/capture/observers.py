@@ -84,7 +84,7 @@ class _Plan:
 
     def _rely_on(self, guards: frozenset[Guard]) -> None:
         self._guards |= guards
-        self.replicated.update(step for condition, step in guards if "{}" in condition)
+        self.replicated.update(step for condition, step in guards if "{" in condition)
 
     def _is_root(self, step: Step) -> bool:
         """Whether the step can own its memory: no aliasing with another value is observable."""
@@ -105,7 +105,7 @@ class _Plan:
         if step in self.replicated and step.kind not in (*GIVEN, "bound"):
             steps += self._replicate(step)
         for condition in sorted(condition for condition, guarded in self._guards if guarded is step):
-            args = (self.replicas.get(step, step),) if "{}" in condition else ()
+            args = (self.replicas.get(step, step),) if "{" in condition else ()
             steps.append(Step("check", condition, args))
         return steps
 

@@ -21,7 +21,7 @@ from kexp.compiler.shapes import Sizes, age, equal, plain
 
 RULES: dict[str, Callable[..., Step | None]] = {}  # by the name of the function or the method
 WITH_MASKS = ("masked_fill", "scaled_dot_product_attention")  # the other rules are for floating-point tensors alone
-WITH_SIZES = ("view", "reshape", "unflatten", "expand", "getitem", "masked_fill")  # the others get sizes fixed
+WITH_SIZES = ("view", "reshape", "unflatten", "expand", "getitem", "masked_fill", "pad")  # others fix sizes
 
 
 def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -253,7 +253,10 @@ def _moment(
 
 def _softmax(function: Any, sizes: Sizes, x: Step, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Step | None:
     converted = [] if dtype in (None, x.dtype) else [dtype]
-    return Step("reduction", function, (x, -1, *converted), shape=x.shape) if _is_last(x, dim) else None
+    if _is_last(x, dim):
+        return Step("reduction", function, (x, -1, *converted), shape=x.shape)
+    is_of_channels = type(dim) is int and dim % len(x.shape) == 1
+    return Step("shaped", function, (x, 1, *converted), shape=x.shape) if is_of_channels else None
 
 
 for _rule, _names in (

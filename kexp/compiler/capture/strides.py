@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from kexp.compiler.capture.recording import Recording
 from kexp.compiler.ir import VIEWS, Step
-from kexp.compiler.layouts import Dims, Layout, dense_strides, is_dense, viewed
+from kexp.compiler.layouts import Dims, Layout, channels_last_strides, dense_strides, is_dense, viewed
 from kexp.compiler.printer import Var, short_name
 from kexp.compiler.shapes import quotient, same_shape
 
@@ -19,6 +19,8 @@ Guard = tuple[str, Step]  # a condition on a value that has eager's strides
 
 IS_CONTIGUOUS = "{}.is_contiguous()"
 IS_ROW_MAJOR = "is_row_major({})"
+NOT_CHANNELS_LAST = "{0}.stride(-1) < {0}.stride(1) * {0}.size(1)"
+IS_CHANNELS_LAST = "{0}.stride() == ({0}.size(2) * {0}.stride(2), 1, {0}.size(3) * {0}.size(1), {0}.size(1))"
 USES_FLASH = "torch.backends.cuda.flash_sdp_enabled()"  # the CPU's attention follows this switch too
 
 # The results of these are contiguous whatever their inputs are.
@@ -27,6 +29,7 @@ DENSE_CALLS = {"layer_norm", "softmax", "log_softmax", "masked_fill", "mean", "s
 DENSE_CALLS |= {"gather", "index_select", "new_zeros", "new_ones", "new_full"}
 DENSE_CALLS |= {"std", "logsumexp", "linalg_vector_norm"}
 COMPOSITE = (F.batch_norm, F.normalize, F.logsigmoid)  # their layout is known only for row-major inputs
+CHANNELS_LAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 IN_ORDER = {"add", "sub", "mul", "div", "truediv"}  # for these, the operands' written order sets the output layout
 
 
@@ -70,6 +73,10 @@ class EagerStrides:
             return Prediction(dense_strides(step.shape))
         if step.kind in VIEWS:
             return self._view(step)
+        if step.kind in ("conv", "pad"):
+            return self._image(step, step.args[:2] if step.kind == "conv" else step.args[:1])
+        if step.kind != "call" and step.function is F.batch_norm and (last := self._channels_last(step, step.args[0])):
+            return last
         if step.function is F.rms_norm or (step.kind != "call" and step.function in COMPOSITE):
             return self._row_major(step, step.inputs)
         if step.kind in ("pointwise", "shaped"):
@@ -114,6 +121,39 @@ class EagerStrides:
                 return None
             guards |= source.guards
         return Prediction(dense_strides(step.shape), guards)
+
+    def _image(self, step: Step, sources: Sequence[Step]) -> Prediction | None:
+        """Channels-last if any of the sources looks so to torch, and contiguous if none does."""
+        if len(step.shape) == 3 and step.kind == "conv":
+            sources = sources[1:]  # a 1-D convolution makes its input contiguous first
+        if last := next(filter(None, (self._channels_last(step, x) for x in sources)), None):
+            return last
+        found = [self._channels_first(x) for x in sources]
+        if None in found:
+            return None
+        return Prediction(dense_strides(step.shape), frozenset[Guard]().union(*filter(None, found)))
+
+    def _channels_first(self, x: Step) -> frozenset[Guard] | None:
+        """The guards under which it does not look channels-last. That can hang on strides of axes of size 1."""
+        known, example = self.derived.get(x), self.recording.strides.get(x)
+        shape = tuple(map(self.recording.sizes.hint, x.shape))
+        is_clear = isinstance(x.shape[1], int) and shape[1] > 1 and max(shape[2:]) > 1
+        if known and is_clear and is_dense(x.shape, known.strides):
+            return known.guards
+        return frozenset([(NOT_CHANNELS_LAST, x)]) if example and example[-1] < example[1] * shape[1] else None
+
+    def _channels_last(self, step: Step, x: Step) -> Prediction | None:
+        """The step's strides if x is channels-last. With other than two spatial axes, torch's back ends differ."""
+        if len(x.shape) != 4 or step.dtype not in CHANNELS_LAST_DTYPES or x not in self.recording.strides:
+            return None
+        shape, known = tuple(map(self.recording.sizes.hint, x.shape)), self.derived.get(x)
+        if list(self.recording.devices) != [torch.device("cpu")] or self.recording.strides[x] != channels_last_strides(shape):
+            return None
+        if not isinstance(x.shape[1], int) or shape[1] == 1:
+            return None
+        if known and min(shape[2:]) > 1 and same_shape(known.strides[1:], channels_last_strides(x.shape)[1:]):
+            return Prediction(channels_last_strides(step.shape), known.guards)
+        return Prediction(channels_last_strides(step.shape), frozenset([(IS_CHANNELS_LAST, x)]))
 
     def _cat(self, step: Step) -> Prediction | None:
         """Contiguous, unless every part is channels-last."""

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kexp.compiler.capture import shape_rules
+from kexp.compiler.capture import conv_rules, shape_rules  # noqa: F401 - the first adds to RULES
 from kexp.compiler.capture.argument_edits import write_back
 from kexp.compiler.capture.fast_paths import DEFINED, FastPaths, is_detecting_causality
 from kexp.compiler.capture.instructions import set_hook

@@ -11,10 +11,12 @@ from kexp.compiler.codegen import memory, python, schedule, sequences
 from kexp.compiler.codegen.schedule import Address
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step, leaves
 from kexp.compiler.kernels import Kernels
-from kexp.compiler.layouts import Dims, Layout, dense_strides, is_dense, viewed
+from kexp.compiler.layouts import Dims, Layout, channels_last_strides, dense_strides, is_dense, viewed
 from kexp.compiler.printer import Call, Var, with_variables
 from kexp.compiler.shapes import equal, plain, same_shape
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.cpp.rows.render import stage_names
+from kexp.kernels.formula import Formula, epilogue_plan
 from kexp.kernels.spec import Attention, Gemm, Rope, RowKernel
 from kexp.runtime import sequence
 from kexp.runtime.guards.paths import AttrPath, path_text
@@ -34,7 +36,7 @@ class Forward:
     def kernel_files(self) -> set[str]:
         """What the runtime loads for it: C++ files, and the entries of other kernels."""
         bound = sequence.flattened(self.bound)
-        native = {spec["file"] for kind, spec in bound if kind in ("kernel", "product", "sequence")}
+        native = {spec["file"] for kind, spec in bound if kind in ("kernel", "product", "conv", "sequence")}
         return native | {spec for kind, spec in bound if kind == "entry"}
 
 
@@ -75,6 +77,7 @@ class _Scheduler:
 
     def run(self) -> list[schedule.Instruction]:
         kernel_calls = {Gemm: self.gemm, RowKernel: self.rows, Attention: self.attend, Rope: self.rotate}
+        kernel_calls |= {Conv: self.convolve}
         for step in self.graph.steps:
             if step.kind == "kernel":
                 kernel, folder = self.kernels.use(step.detail)
@@ -193,6 +196,17 @@ class _Scheduler:
             layout = self._copied(self.variable(step), step.shape)
         return self._address(step, layout), layout.strides
 
+    def _as_it_lies(self, step: Step) -> tuple[Address, Dims]:
+        """An address and any strides, with no copy. Those of a value that torch made are read at run time."""
+        base = step
+        while base.kind in VIEWS and base.kind != "contiguous":
+            base = base.args[0]
+        if base in self._layouts and self._layouts[base].is_buffer:
+            return self._address(step, layout := self.layout(step)), layout.strides
+        self._read_address(tensor := self._as_made(step))
+        axes = range(len(step.shape))
+        return Address(tensor), tuple(self.schedule.once("{}.stride({})", tensor, axis, is_size=True) for axis in axes)
+
     def _allocate(self, step: Step, strides: Dims | None = None) -> Address:
         assert step.dtype is not None
         tensor = self._variables[step] = self.schedule.fresh()
@@ -207,6 +221,12 @@ class _Scheduler:
             for place, (step, (kind, _)) in enumerate(zip(steps, roles[first:], strict=True), first)
         }
 
+    def _epilogue_fields(self, steps: Sequence[Step], formula: Formula | None, space: Dims) -> list[Address]:
+        if formula is None or (plan := epilogue_plan(formula)) is None:
+            return []
+        operands = self._operands(steps, formula.operands, space, first=1)
+        return [operands[name] for name in plan.stages[0].tensors if name in operands]
+
     def _call(self, function: Var, *arguments: Any) -> None:
         args = tuple(self._size(one) if isinstance(one, sympy.Expr) else one for one in arguments)
         self.schedule.add(schedule.KernelCall(function, args))
@@ -214,10 +234,8 @@ class _Scheduler:
     # Kernel calls. Each line of arguments follows the kernel's C++ signature.
 
     def gemm(self, step: Step, file: str, params: Params) -> None:
-        (x, weights, biases, *others), spec, fields = step.args, step.detail, []
-        if plan := spec.chain.layers[0].epilogue:
-            operands = self._operands(others, spec.epilogue.operands, step.shape, first=1)
-            fields = [operands[name] for name in plan.stages[0].tensors if name in operands]
+        (x, weights, biases, *others), spec = step.args, step.detail
+        fields = self._epilogue_fields(others, spec.epilogue, step.shape)
         binding = {
             "file": file,
             "function": "run_linear",
@@ -233,6 +251,26 @@ class _Scheduler:
         words = "_".join([_path_name(owners[0]), *(str(path[-1]) for path in owners[1:3])])
         arguments = (self._dense(x), math.prod(x.shape[:-1]), THREADS, self._allocate(step), *fields)
         self._call(self.schedule.bind(words, "product", binding), *arguments)
+
+    def convolve(self, step: Step, file: str, params: Params) -> None:
+        """The result is channels-last, unless it is observed to be contiguous or is only reshaped."""
+        (x, weight, bias, *others), (batch, filters, *size), geometry = step.args, step.shape, step.detail.geometry
+        fields = self._epilogue_fields(others, step.detail.epilogue, (plain(batch * math.prod(size)), filters))
+        is_reshaped = all(user.kind in ("reshape", "contiguous") for user in self.users[step])
+        is_first = is_dense(step.shape, step.strides) if step.strides else is_reshaped or not self.keep_layouts
+        binding = {
+            "file": file,
+            "weight": weight.detail,
+            "bias": bias and bias.detail,
+            "geometry": [geometry.stride, geometry.before, geometry.dilation, geometry.groups, geometry.is_transposed],
+        }
+        (address, strides), unused = self._as_it_lies(x), (1,) * (3 - len(size))
+        self._call(
+            self.schedule.bind(_path_name(weight.detail[:-1] or weight.detail), "conv", binding),
+            *(address, batch, *unused, *x.shape[2:], *strides[:2], *unused, *strides[2:]),
+            *(self._allocate(step, None if is_first else channels_last_strides(step.shape)), *unused, *size, is_first),
+            *(params["block_rows"], params["block_depth"], THREADS, *fields),
+        )
 
     def rows(self, step: Step, file: str, params: Params) -> None:
         spec, plan = step.detail, step.detail.plan

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from kexp.compiler.capture.pointwise import ARITHMETIC, DISCONTINUOUS
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step
 from kexp.compiler.kernels import Kernels
+from kexp.compiler.passes.channels_last import AS_IMAGE, AS_ROWS, only_view, rows_view
 from kexp.compiler.passes.placement import DTYPES, as_kernel, is_wanted, replace_with
 from kexp.compiler.printer import Call, Var, function_name, short_name, value_text
 from kexp.compiler.shapes import equal, same_shape
@@ -56,9 +57,9 @@ def _formula(members: Sequence[Step], roles: dict[Step, str], outputs: Sequence[
 
     for step in members:
         call = Call.of(step, names.__getitem__)
-        if step.function is F.batch_norm and len(step.shape) == 2:  # a formula must hold at any rank
+        if step.function is F.batch_norm and len(step.shape) == 2:  # a formula must hold at any rank and width
             x, *vectors = call.args
-            rows = add(Call(torch.Tensor.reshape, (x, -1, space[-1])))
+            rows = add(Call(torch.Tensor.flatten, (add(Call(torch.Tensor.unsqueeze, (x, 0))), 0, -2)))
             call = Call(torch.Tensor.view_as, (add(Call(F.batch_norm, (rows, *vectors), call.kwargs)), x))
         names[step] = add(call)
     operands = tuple((role, dtype_name(step.dtype)) for step, role in roles.items() if step.dtype)
@@ -104,40 +105,66 @@ def keep_ties_exact(graph: Graph) -> Graph:
 
 
 def fold_epilogues(graph: Graph, kernels: Kernels) -> Graph:
-    """Fuse elementwise steps after a GEMM (activations, gates, residuals), to run on its tiles while in cache."""
+    """Fuse elementwise steps after a GEMM or a convolution, such as activations and residuals, to run on its tiles."""
     users, places = graph.users(), {step: place for place, step in enumerate(graph.steps)}
-    for linear in graph.steps:
-        if linear.kind != "linear" or not (gemm := as_kernel(linear)):
+    folded, before = set[Step](), dict[Step, list[Step]]()
+    for layer in graph.steps:
+        if layer.kind not in ("linear", "conv") or not (plain := as_kernel(layer, graph)):
             continue
-        value = linear
-        while (
-            len(users[value]) == 1 and (view := users[value][0]).kind == "reshape" and view.shape[-1] == value.shape[-1]
-        ):
-            value = view
-        roles, members, best = {value: "element"}, list[Step](), None
-        waiting = set(users[value])
-        while waiting and len(members) < MAX_EPILOGUE_STEPS:
-            step = min(waiting, key=lambda user: places.get(user, len(places)))
-            added = {x: _role(x, value.shape, graph) for x in step.inputs if x not in roles and x not in members}
-            is_elementwise = step.kind == "pointwise" and same_shape(step.shape, value.shape)
-            if not is_elementwise or _promotes_by_rank(step) or None in added.values():
-                break
-            members.append(step)
-            roles |= added  # type: ignore[arg-type]
-            waiting.remove(step)
-            if not waiting and epilogue_plan(formula := _formula(members, roles, [step], graph.hint(value.shape))):
-                best = list(members), formula, list(roles)[1:]
-            waiting |= set(users[step])
-        if best and (graph.device.type != "cuda" or _needs_a_launch(*best[:2], users)):
-            (*absorbed, last), formula, operands = best
-            spec = dataclasses.replace(gemm.detail, epilogue=formula)
-            call = dataclasses.replace(gemm, args=(*gemm.args, *operands), shape=last.shape, detail=spec)
-            if _fuses(call, {linear: gemm}, graph, kernels):
-                replace_with(last, call)
-            elif graph.device.type != kernels.defaults_on:  # or they would join a later group, and change its spec
+        value = _as_matrix(layer, users)
+        best = value and _longest_epilogue(value, graph, users, places, folded)
+        if not best or (graph.device.type == "cuda" and not _needs_a_launch(*best[:2], users)):
+            continue
+        (*absorbed, last), formula, operands = best
+        if layer.kind == "conv" and not formula.takes_any_width:  # as the validator's cases need
+            continue
+        spec, shape = dataclasses.replace(plain.detail, epilogue=formula), (layer if layer.kind == "conv" else last).shape
+        call = dataclasses.replace(plain, args=(*plain.args, *operands), shape=shape, dtype=last.dtype, detail=spec)
+        if not _fuses(call, {layer: plain}, graph, kernels):
+            if graph.device.type != kernels.defaults_on:  # or they would join a later group, and change its spec
                 for step in (*absorbed, last):
                     step.kind = "shaped"
-    return graph.pruned()
+            continue
+        folded.update([*absorbed, last])
+        if result := last if layer.kind == "linear" else only_view(last, AS_IMAGE, users):
+            replace_with(result, call)
+        else:
+            turned, rows = rows_view(call)
+            last.become("reshape", rows.function, *rows.args)
+            before[last] = [call, turned]
+    steps = [one for step in graph.steps for one in (*before.get(step, ()), step)]
+    return dataclasses.replace(graph, steps=steps).pruned()
+
+
+def _as_matrix(layer: Step, users: dict[Step, list[Step]]) -> Step | None:
+    """The layer's result as an epilogue sees it, if nothing else does."""
+    if layer.kind == "conv":
+        return only_view(layer, AS_ROWS, users)
+    value = layer
+    while len(users[value]) == 1 and (view := users[value][0]).kind == "reshape" and view.shape[-1] == value.shape[-1]:
+        value = view
+    return value
+
+
+def _longest_epilogue(
+    value: Step, graph: Graph, users: dict[Step, list[Step]], places: dict[Step, int], folded: set[Step]
+) -> tuple[list[Step], Formula, list[Step]] | None:
+    """Its steps, its formula and its other operands. It has one result, and no step that another epilogue took."""
+    roles, members, best = {value: "element"}, list[Step](), None
+    waiting = set(users[value])
+    while waiting and len(members) < MAX_EPILOGUE_STEPS:
+        step = min(waiting, key=lambda user: places.get(user, len(places)))
+        added = {x: _role(x, value.shape, graph) for x in step.inputs if x not in roles and x not in members}
+        is_elementwise = step.kind == "pointwise" and same_shape(step.shape, value.shape)
+        if not is_elementwise or step in folded or _promotes_by_rank(step) or None in added.values():
+            break
+        members.append(step)
+        roles |= added  # type: ignore[arg-type]
+        waiting.remove(step)
+        if not waiting and epilogue_plan(formula := _formula(members, roles, [step], graph.hint(value.shape))):
+            best = list(members), formula, list(roles)[1:]
+        waiting |= set(users[step])
+    return best
 
 
 def _needs_a_launch(members: Sequence[Step], formula: Formula, users: dict[Step, list[Step]]) -> bool:
@@ -151,7 +178,7 @@ def merge_gemms(graph: Graph, kernels: Kernels) -> Graph:
     users, before = graph.users(), {}
     alike: dict[tuple[object, ...], dict[Step, Step]] = defaultdict(dict)
     for step in graph.steps:
-        if step.kind == "linear" and (gemm := as_kernel(step)) and _only_heads_use(step, users):
+        if step.kind == "linear" and (gemm := as_kernel(step, graph)) and _only_heads_use(step, users):
             alike[step.args[0], gemm.kwargs["transposed"], gemm.detail.has_bias][step] = gemm
     for parts in (parts for parts in alike.values() if len(parts) > 1):
         (first, gemm), start = next(iter(parts.items())), 0

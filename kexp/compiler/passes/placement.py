@@ -9,17 +9,19 @@ from kexp.compiler.ir import Graph, Step
 from kexp.compiler.kernels import Kernels, library_spec
 from kexp.compiler.passes.patterns import source
 from kexp.compiler.shapes import equal, same_shape
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.formula import recognise
 from kexp.kernels.rowir.tracer import dtype_name
 from kexp.kernels.spec import Attention, Gemm, KernelSpec, LoweredSpec, Rope, RowKernel, RowOp
 
 DTYPES = tuple(ops.DTYPES.values())
 MAX_RANK = 4  # of the tensors that the validator sends
+MIN_GROUP_FILTERS = 4  # a vector holds the filters of one group, and with fewer it is mostly empty
 
 
-def as_kernel(step: Step) -> Step | None:
-    """A linear, attention or RoPE step as a call of its kernel. None if no kernel can replace it."""
-    if step.kind not in ("linear", "rope", "attention") or step.dtype is None or step.dtype not in DTYPES:
+def as_kernel(step: Step, graph: Graph) -> Step | None:
+    """A linear, convolution, attention or RoPE step as a call of its kernel. None if no kernel can replace it."""
+    if step.kind not in ("linear", "conv", "rope", "attention") or step.dtype is None or step.dtype not in DTYPES:
         return None
     if any(x.dtype not in (step.dtype, torch.bool) or 0 in x.shape for x in step.inputs):
         return None
@@ -33,6 +35,14 @@ def as_kernel(step: Step) -> Step | None:
         if all(each.kind == "weight" for each in (weight, *biases)):
             spec = Gemm(dtype, matrix.shape[0], matrix.shape[1], bool(biases))
             args, kwargs = (x, (weight,), biases), {"transposed": transposed}
+    elif step.kind == "conv":
+        (x, weight, bias), geometry = (arg and source(arg) for arg in args), step.detail
+        if x.kind == "pad" and not geometry.is_transposed:
+            x, geometry = x.args[0], geometry.padded(*x.detail)
+        is_constant = all(each.kind == "weight" for each in (weight, bias) if each)
+        fills_vectors = geometry.groups == 1 or geometry.filters >= MIN_GROUP_FILTERS * geometry.groups
+        if graph.device.type == "cpu" and is_constant and (fills_vectors or geometry.is_depthwise):
+            spec, args, kwargs = Conv(dtype, geometry, bool(bias)), (x, weight, bias), {}
     elif step.kind == "rope" and isinstance(step.shape[1], int):
         spec = Rope(dtype, step.shape[1], step.shape[3])
     elif step.kind == "attention" and all(isinstance(dim, int) for x in args[:3] for dim in x.shape[1::2]):
@@ -46,7 +56,7 @@ def as_kernel(step: Step) -> Step | None:
 
 def place_kernels(graph: Graph, kernels: Kernels, keep_libraries: bool) -> Graph:
     for step in graph.steps:
-        call, is_kept = as_kernel(step), keep_libraries and step.kind != "rope"
+        call, is_kept = as_kernel(step, graph), keep_libraries and step.kind != "rope"
         if call and is_wanted(call, graph, kernels) and (call.detail in kernels.chosen or not is_kept):
             replace_with(step, call)
     return graph.pruned()
@@ -77,7 +87,7 @@ def _was_validated(call: Step) -> bool:
         (q, _, v, mask), scale = call.args, call.kwargs["scale"]
         is_usual = equal(q.shape[3], v.shape[3]) and (mask is None or len(mask.shape) in (2, 4))
         return is_usual and (scale is None or (isinstance(scale, int | float) and 0 < abs(scale) < math.inf))
-    return len(call.shape) <= MAX_RANK
+    return isinstance(call.detail, Conv) or len(call.shape) <= MAX_RANK
 
 
 def _is_an_op(rows: Step) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kexp.compiler.ir import Dim, Graph, Step
 from kexp.compiler.shapes import equal, plain, same_shape
+from kexp.kernels.conv_spec import Conv
 from kexp.kernels.formula import Formula, recognise
 from kexp.kernels.spec import Attention, Gemm, KernelSpec, Rope, RowOp
 
@@ -39,6 +40,9 @@ class _Converter:
         self.steps.append(function)
         if isinstance(own, Gemm):
             arguments = self._gemm(step)
+        elif isinstance(own, Conv):
+            arguments = self._conv(step)
+            call = self._add(None, (step.shape[0], *step.shape[2:], step.shape[1]), step)
         elif isinstance(own, Attention):
             arguments = self._attention(step)
         elif isinstance(own, Rope):
@@ -50,7 +54,9 @@ class _Converter:
         else:
             arguments = self._operands(step.args, own.formula, step.shape)
         call.become("entry", f"{{}}({', '.join(['{}'] * len(arguments))})", function, *arguments, detail=own)
-        if call is not step:
+        if isinstance(own, Conv):
+            step.become("call", Tensor.movedim, call, -1, 1)
+        elif call is not step:
             batch, heads, *rest = step.shape
             step.become("call", Tensor.transpose, self._shaped(Tensor.reshape, call, (heads, batch, *rest)), 0, 1)
         self.steps.append(step)
@@ -66,6 +72,14 @@ class _Converter:
             operands = self._operands(operands, spec.epilogue, step.shape)
             x = self._shaped(Tensor.reshape, x, (*step.shape[:-1], spec.k))
         return x, weight, self._joined(biases, axis=0) if biases else None, *operands
+
+    def _conv(self, step: Step) -> tuple[Any, ...]:
+        (x, weight, bias, *operands), spec, (batch, filters, *size) = step.args, step.detail, step.shape
+        turned = self._add(Tensor.movedim, (batch, *x.shape[2:], x.shape[1]), x, 1, -1)
+        if spec.epilogue:
+            rows = self._operands(operands, spec.epilogue, (plain(batch * math.prod(size)), filters))
+            operands = [self._shaped(Tensor.reshape, x, (batch, *size, filters)) if x.shape[1:] else x for x in rows]
+        return turned, weight, bias, *spec.geometry.arguments, True, *operands
 
     def _attention(self, step: Step) -> tuple[Any, ...]:
         (_, k, _, mask), scale = step.args, step.kwargs["scale"]

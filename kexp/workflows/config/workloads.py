@@ -15,7 +15,7 @@ from kexp.devices import host
 from kexp.errors import KexpError, check_choice
 from kexp.kernels.formula import Formula
 from kexp.kernels.spec import RowKernel
-from kexp.ops import gradients, saved
+from kexp.ops import conv_transpose, gradients, saved
 from kexp.ops.op import Op
 from kexp.records import OpSpec, Shape, Workload, shape_text
 from kexp.user.problem import define
@@ -27,6 +27,7 @@ from kexp.workflows.config.schema import WorkloadConfig
 
 MAX_SHAPES = 64
 MAX_AXES = 8
+FUSED_OPTIONS = ("formula", "gemm", *conv_transpose.OP.options)
 # An op's own shape suits a CPU, and a GPU would finish it sooner than Python can launch the next call. So its batch is
 # doubled until an H100 would take at least 30 us, for its memory traffic or for its arithmetic.
 GPU_BYTES, GPU_FLOPS, GPU_TENSOR_CORE_FLOPS = 90e6, 1.8e9, 24e9
@@ -90,7 +91,7 @@ def _fused_workload(config: WorkloadConfig) -> Workload:
     if not inputs:
         raise KexpError("op=fused needs one of the files that `extract` saves, as in op.inputs=targets/1-linear.pt.")
     path = Path(inputs).expanduser().absolute()
-    options: dict[str, Any] = {"has_bias": False} | saved.read_options(path, ("has_bias", "formula", "gemm"))
+    options: dict[str, Any] = {"has_bias": False} | saved.read_options(path, FUSED_OPTIONS)
     try:
         op = ops.load(OpSpec("fused", options))
     except Exception as error:  # torch raises many kinds for a call that makes no sense
@@ -99,7 +100,7 @@ def _fused_workload(config: WorkloadConfig) -> Workload:
         ) from None
     workload = _saved_workload(config, OpSpec("fused", options, str(path)), op)
     formula = Formula.from_json(options["formula"])
-    dtype = formula.operands[0][1] if options["gemm"] else RowKernel(formula).dtype
+    dtype = formula.operands[0][1] if options.get("gemm", True) else RowKernel(formula).dtype
     if "dtype" in config.given and config.dtype != dtype:
         raise KexpError(f"{path} is a kernel in {dtype}. For {config.dtype}, extract the model in that dtype.")
     return dataclasses.replace(workload, dtype=dtype)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from kexp.kernels.cpp.rows.passes import C_TYPES, Statements
+from kexp.kernels.cpp.rows.passes import C_TYPES, Statements, c_type
 from kexp.kernels.rowir.leading import epilogue_declines
-from kexp.kernels.rowir.nodes import Operand, Plan
+from kexp.kernels.rowir.nodes import Operand, Plan, Program
 from kexp.kernels.rowir.rendering import epilogue_operands
 
+INDEX = "column_index(column)"
 READS = {
     "element": "load({}_data + row * width + column, count)",
     "column": "load({}_data + column, count)",
@@ -34,9 +35,11 @@ class Epilogue:
     statements: tuple[str, ...] = ()
     result: str = "product"
     dtype: str | None = None  # of the result, if it differs from the GEMM's
+    column_statements: tuple[str, ...] = ()  # they compute what all rows share
+    columns: tuple[tuple[str, str], ...] = ()  # the C++ type and name of each such value, which `own` has as a member
 
 
-def render_epilogue(plan: Plan | None) -> Epilogue:
+def render_epilogue(plan: Plan | None, hoists_columns: bool = False) -> Epilogue:
     if plan is None:
         return Epilogue()
     [stage], product = plan.stages, plan.inputs[0]
@@ -46,7 +49,9 @@ def render_epilogue(plan: Plan | None) -> Epilogue:
     def load(operand: Operand) -> str:
         return READS[operand.kind].format(operand.name) if operand in read else "product"
 
-    block = Statements(program, load, index="column_index(column)")
+    by_column, shared = Statements(program, load, INDEX), _shared_by_rows(program) if hoists_columns else []
+    names = by_column.compute(shared)
+    block = Statements(program, load, INDEX, {place: f"own.{name}" for place, name in zip(shared, names, strict=True)})
     [result] = block.compute([output.node])
     pointers = [Field(f"const {C_TYPES[x.dtype]}*", f"{x.name}_data", f"{name}.data_ptr()") for x, name in read.items()]
     numbers = [Field("float", f"{name}_value", text) for name, text in zip(program.numbers, stage.numbers, strict=True)]
@@ -59,4 +64,13 @@ def render_epilogue(plan: Plan | None) -> Epilogue:
         statements=tuple(block.lines),
         result=result,
         dtype=None if output.dtype == product.dtype else output.dtype,
+        column_statements=tuple(by_column.lines),
+        columns=tuple((c_type(program.nodes[place]), name) for place, name in zip(shared, names, strict=True)),
     )
+
+
+def _shared_by_rows(program: Program) -> list[int]:
+    """The values that vary at most by column, and that a value for each element uses."""
+    shared = {place for place, node in enumerate(program.nodes) if node.kind in ("column", "scalar")}
+    used = {arg for place, node in enumerate(program.nodes) if place not in shared for arg in node.args}
+    return sorted(place for place in shared & used if program.nodes[place].op != "constant")

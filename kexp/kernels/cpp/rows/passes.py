@@ -77,11 +77,11 @@ class Statements:
                 texts[place], bare[place] = f"({text})" if node.op in OPERATORS else text, text
             else:
                 texts[place] = bare[place] = self.known[place] = f"{node.op}_{place}"
-                self.lines.append(f"{_type(node)} {texts[place]} = {text};")
+                self.lines.append(f"{c_type(node)} {texts[place]} = {text};")
         return [texts[root] for root in roots]
 
 
-def _type(node: Node) -> str:
+def c_type(node: Node) -> str:
     return "ivec" if node.op in CONDITIONS else "vec"
 
 
@@ -160,7 +160,7 @@ def passes(program: Program, kept: list[int], layout: Addressing) -> list[Pass]:
         row = layout.block(program, known)
         fresh = [place for place in lasting if depth[place] == level]
         names = row.compute(fresh)
-        shared = [(_type(nodes[place]), name) for place, name in zip(fresh, names, strict=True) if place not in known]
+        shared = [(c_type(nodes[place]), name) for place, name in zip(fresh, names, strict=True) if place not in known]
         for output in outputs:
             if output.kind == "row":
                 [value] = row.compute([output.node])

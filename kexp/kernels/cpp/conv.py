@@ -1,0 +1,56 @@
+"""Convolutions with epilogues in C++. A kernel takes its geometry at run time, so a model needs few builds."""
+
+import math
+from typing import Any, NamedTuple
+
+from kexp.kernels.conv_spec import Conv
+from kexp.kernels.cpp.gemm import DEEP, SHALLOW
+from kexp.kernels.cpp.gemm.epilogue import render_epilogue
+from kexp.kernels.cpp.rows.passes import C_TYPES
+from kexp.kernels.cpp.sources import TILES, fill
+from kexp.kernels.formula import epilogue_plan
+from kexp.ops.geometry import Geometry
+from kexp.records import Candidate, DeviceSpec, Shape
+
+BLOCK_ROWS = 512
+MIN_WINOGRAD_TERMS, MIN_WINOGRAD_FILTERS = 16, 16  # with fewer, the transforms cost more than they save
+
+
+class Config(NamedTuple):
+    method: str  # direct, depthwise, or winograd, which is direct for the calls that it does not suit
+    tile: str
+    block_rows: int
+    block_depth: int
+
+
+def configs(spec: Conv, shape: Shape, device: DeviceSpec) -> list[Config]:
+    """The likeliest first, then those that change one choice that can matter."""
+    own = spec.geometry
+    method = "depthwise" if own.is_depthwise else "winograd" if _gains_from_winograd(own) else "direct"
+    filters = own.filters if own.is_depthwise else own.filters // own.groups
+    is_narrow = filters % 64 and (filters <= 48 or filters % 48 == 0)
+    tile, other_tile = reversed(TILES) if is_narrow else TILES
+    changes: list[tuple[bool, dict[str, Any]]] = [
+        (True, {}),
+        (method == "winograd", {"method": "direct"}),
+        (True, {"tile": other_tile}),
+        (True, {"block_rows": BLOCK_ROWS // 4}),
+        (math.prod(own.kernel) * own.channels // own.groups > SHALLOW, {"block_depth": SHALLOW}),
+    ]
+    return [Config(method, tile, BLOCK_ROWS, DEEP)._replace(**change) for matters, change in changes if matters]
+
+
+def _gains_from_winograd(own: Geometry) -> bool:
+    is_plain = (own.kernel[-2:], own.stride[-2:], own.dilation[-2:]) == ((3, 3), (1, 1), (1, 1))
+    is_deep = own.channels >= MIN_WINOGRAD_TERMS and own.filters >= MIN_WINOGRAD_FILTERS
+    return is_plain and is_deep and own.groups == 1 and not own.is_transposed
+
+
+def build(spec: Conv, config: Config) -> Candidate:
+    method, tile, block_rows, block_depth = config
+    tuned = f"Method: {method}. A {tile} register tile, on up to {block_rows} pixels by {block_depth} terms at a time."
+    epilogue = render_epilogue(epilogue_plan(spec.epilogue) if spec.epilogue else None, hoists_columns=True)
+    values = {"dtype": spec.dtype, "elements": C_TYPES, "epilogue": epilogue, "tuning": config, "tile": TILES[tile]}
+    kind = {"is_transposed": spec.geometry.is_transposed, "is_fused": spec.epilogue is not None}
+    sources = fill("conv", "conv.cpp", heading=f"{spec.title}\n{tuned}", **values, **kind)
+    return Candidate("cpp", f"{method}-tile{tile}-m{block_rows}-k{block_depth}", sources, params=config._asdict())

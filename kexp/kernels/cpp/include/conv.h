@@ -1,0 +1,182 @@
+// epilogue(convolution), as an indirect GEMM over channels-last pixels. A task is a box of the output times a panel.
+#pragma once
+#include "images.h"
+
+namespace kexp {
+namespace {
+
+constexpr int64_t BOX_BYTES = 512 << 10;  // of a box's input, pointers and results: half of a typical L2 cache
+constexpr int64_t MIN_BOX_ROWS = 96;      // under this, fetching the weight again for each box costs more than L2 misses
+
+struct Blocking {
+    int64_t rows;   // the most pixels of one phase in a box
+    int64_t depth;  // terms summed in registers. Adding up such partial sums also keeps long sums accurate.
+};
+
+// With few channels, a tap is too short a loop. Neighbouring pixels are contiguous, so a row of taps becomes one.
+inline bool joins_taps(const Geometry& geometry) {
+    const Axis along = geometry.axes[2];
+    const bool may = !DEPTHWISE && geometry.groups == 1 && !along.is_transposed && along.dilation == 1;
+    return may && along.kernel > 1 && geometry.channels < 16;
+}
+
+template <class T, class Out, class Epilogue>
+class DirectWorker {
+    // A box's pixels of one phase.
+    struct Phase { int64_t pixels, first_place, first_pointer; };
+
+    const Filters filters;
+    const Geometry geometry = filters.geometry;
+    const Boxes boxes;
+    const int64_t block_depth, joined = joins_taps(geometry) ? geometry.axes[2].kernel : 1;
+    const int64_t longest[4] = {boxes.longest(0), boxes.longest(1), boxes.longest(2), boxes.longest(3)};
+    const int64_t most_rows = rows_of_a_phase();
+    Window<T> window;
+    Writer<Out, Epilogue> writer;
+    Scratch<Phase> phases{geometry.phases()};
+    Scratch<int32_t> places{boxes.most_pixels};  // of each pixel in the box, phase by phase
+    Scratch<const float*> pointers{most_rows * geometry.taps() / joined};
+    Scratch<float> sums{most_rows * PANEL};
+    int64_t current = -1, first_row = 0, pixels = 0;
+
+  public:
+    DirectWorker(Image<T> x, Filters filters, Output<Out> out, Boxes boxes, Blocking blocking, Epilogue epilogue)
+        : filters(filters), boxes(boxes), block_depth(blocking.depth), window(x, geometry, joined > 1, longest),
+          writer(out, geometry.filters, epilogue, boxes.most_pixels) {}
+
+    void run(int64_t box, Panel panel) {
+        if (box != current) prepare(boxes[current = box]);
+        writer.begin(panel);
+        for (int64_t phase = 0, count = geometry.phases(); phase < count; phase++)
+            if (phases.data[phase].pixels) multiply_phase(phase, panel);
+        writer.flush(first_row, pixels);
+    }
+
+  private:
+    int64_t rows_of_a_phase() const {
+        int64_t rows = longest[0];
+        for (int axis = 0; axis < 3; axis++) rows *= pieces(longest[axis + 1], geometry.axes[axis].phases());
+        return rows;
+    }
+
+    void prepare(Box box) {
+        window.move_under(box);
+        first_row = flat_index(box.first, boxes.size), pixels = box.pixels();
+        Phase next{0, 0, 0};
+        for (int64_t phase = 0; phase < geometry.phases(); phase++) {
+            Box part = box;  // whose pixels lie a number of phases apart
+            for (int64_t axis = 3, rest = phase; axis > 0; axis--) {
+                const int64_t count = geometry.axes[axis - 1].phases();
+                part.first[axis] += (rest % count + count - box.first[axis] % count) % count;
+                part.count[axis] = pieces(box.end(axis) - part.first[axis], count), rest /= count;
+            }
+            next.pixels = part.pixels();
+            phases.data[phase] = next;
+            if (!next.pixels) continue;
+            list_places(places.data + next.first_place, box, part);
+            next.first_place += next.pixels;
+            for (int64_t tap = filters.first_taps()[phase]; tap < filters.first_taps()[phase + 1]; tap += joined) {
+                list_pointers(pointers.data + next.first_pointer, part, filters.taps()[tap]);
+                next.first_pointer += next.pixels;
+            }
+        }
+    }
+
+    void list_places(int32_t* to, Box box, Box part) const {
+        auto along = [&](int axis, int64_t i) { return part.first[axis] - box.first[axis] + i * geometry.axes[axis - 1].phases(); };
+        const int32_t step = geometry.axes[2].phases();
+        for (int64_t n = 0; n < part.count[0]; n++) {
+            for (int64_t d = 0; d < part.count[1]; d++) {
+                for (int64_t h = 0; h < part.count[2]; h++) {
+                    const int64_t at[4] = {n, along(1, d), along(2, h), along(3, 0)};
+                    for (int32_t w = 0, place = flat_index(at, box.count); w < part.count[3]; w++, place += step) *to++ = place;
+                }
+            }
+        }
+    }
+
+    void list_pointers(const float** to, Box part, Tap tap) const {
+        int64_t first[4], step[4];
+        for (int axis = 1; axis < 4; axis++) {
+            const Axis along = geometry.axes[axis - 1];
+            first[axis] = along.source(part.first[axis], tap.at[axis - 1]), step[axis] = along.advance();
+        }
+        const int64_t width = part.count[3], pixel_step = step[3] * window.stride[3];
+        const int64_t begin = least(pieces(most(window.held.first[3] - first[3], 0), step[3]), width);
+        const int64_t end = most(least(pieces(most(window.held.end(3) - first[3], 0), step[3]), width), begin);
+        const float* const zeros = filters.zeros();
+        for (int64_t n = part.first[0]; n < part.end(0); n++) {
+            for (int64_t i = 0, d = first[1]; i < part.count[1]; i++, d += step[1]) {
+                for (int64_t j = 0, h = first[2]; j < part.count[2]; j++, h += step[2], to += width) {
+                    int64_t w = 0;
+                    if (window.holds(1, d) && window.holds(2, h)) {
+                        for (; w < begin; w++) to[w] = zeros;
+                        const float* pixel = window.data + window.offset(0, n) + window.offset(1, d) + window.offset(2, h) +
+                                             window.offset(3, first[3] + begin * step[3]);
+                        KEXP_UNROLL for (; w < end; w++, pixel += pixel_step) to[w] = pixel;
+                    }
+                    for (; w < width; w++) to[w] = zeros;
+                }
+            }
+        }
+    }
+
+    // The sum is cut into pieces: several whole taps, or a part of one. A phase with no tap has one piece, of zeros.
+    void multiply_phase(int64_t index, Panel panel) {
+        const Phase phase = phases.data[index];
+        const int64_t first_tap = filters.first_taps()[index], taps = (filters.first_taps()[index + 1] - first_tap) / joined;
+        const int64_t terms = geometry.depth() * joined, piece_terms = pieces(terms, pieces(terms, block_depth));
+        const int64_t piece_taps = taps ? pieces(taps, pieces(taps, most(block_depth / terms, 1))) : 1;
+        const float* w = filters.weights(panel) + first_tap * geometry.depth() * panel.width();
+        const int32_t* const own = places.data + phase.first_place;
+        for (int64_t tap = 0; tap < most(taps, 1); tap += piece_taps) {
+            for (int64_t term = 0; term < terms; term += piece_terms) {
+                const IndirectTile piece{
+                    pointers.data + phase.first_pointer + tap * phase.pixels, phase.pixels, least(piece_taps, taps - tap),
+                    panel.first_channel + term, least(piece_terms, terms - term), w, sums.data, tap || term, panel.columns};
+                const bool is_last = tap + piece_taps >= taps && term + piece_terms >= terms;
+                auto before = [&](int first, int rows) {
+                    for (int row = first; is_last && row < first + rows; row++) writer.prefetch(first_row + own[row]);
+                };
+                auto after = [&](int first, int rows, const float* done) {
+                    if (is_last) writer.write(done, own + first, rows, first_row);
+                };
+                multiply_rows(piece, phase.pixels, piece.accumulate || !is_last, before, after);
+                w += piece.taps * piece.terms * panel.width();
+            }
+        }
+    }
+};
+
+// Each thread builds a worker, and runs it on its share of the boxes and panels.
+template <class Make>
+void run_tasks(Boxes boxes, Filters filters, int threads, Make make) {
+    const int64_t panels = filters.panels();
+    Tasks tasks(boxes.count * panels, threads);
+    parallel(tasks.threads, [&](int thread, int team) {
+        auto worker = make();
+        tasks.work(thread, team, [&](int64_t task) { worker.run(task / panels, filters.panel(task % panels)); });
+    });
+}
+
+template <class Out>
+int threads_of(const Geometry& geometry, const Output<Out>& out, int64_t available) {
+    const int64_t terms = pieces(geometry.taps() * geometry.depth(), geometry.phases()) + 8;  // the rest is like 8 more
+    return threads_for(most(out.size[0] * out.plane(), 4) * terms * pieces(geometry.filters, LANES), available);
+}
+
+// Calls the epilogue once for every vector of the result, while its tile is still in the cache. No size is 0.
+template <class T, class Out, class Epilogue>
+void convolve(Image<T> x, Filters filters, Output<Out> out, Blocking blocking, int64_t available, Epilogue epilogue) {
+    const Geometry geometry = filters.geometry;
+    const int threads = threads_of(geometry, out, available);
+    const int64_t phases = least(geometry.axes[1].phases() * geometry.axes[2].phases(), 16);
+    const int64_t read = geometry.axes[2].advance() * least(geometry.axes[1].advance(), geometry.axes[1].kernel);
+    const int64_t row_bytes = sizeof(float) * (geometry.channels * read + PANEL) + sizeof(float*) * geometry.taps();
+    const int64_t rows = least(most(BOX_BYTES / row_bytes, MIN_BOX_ROWS), blocking.rows);
+    const Boxes boxes = Boxes::shared(out.size, rows * phases, 4 * TILE_ROWS * phases, filters.panels(), threads);
+    run_tasks(boxes, filters, threads, [&] { return DirectWorker<T, Out, Epilogue>(x, filters, out, boxes, blocking, epilogue); });
+}
+
+}  // namespace
+}  // namespace kexp

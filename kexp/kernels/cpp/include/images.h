@@ -1,0 +1,230 @@
+// How a convolution cuts its output into boxes, reads the input under a box, and writes a box's results.
+// Axes are in the order: sample, depth, height, width.
+#pragma once
+#include "filters.h"
+#include "maths.h"
+#include "stage.h"
+
+namespace kexp {
+namespace {
+
+template <class T>
+struct Image {
+    const T* data;
+    int64_t size[4], stride[4], channel_stride;
+};
+
+struct Box {
+    int64_t first[4], count[4];
+
+    int64_t pixels() const { return count[0] * count[1] * count[2] * count[3]; }
+    int64_t end(int axis) const { return first[axis] + count[axis]; }
+};
+
+inline int64_t flat_index(const int64_t* at, const int64_t* size) {
+    return ((at[0] * size[1] + at[1]) * size[2] + at[2]) * size[3] + at[3];
+}
+
+// Cuts a grid into nearly equal boxes of at most `limit` pixels. The pixels of each have consecutive flat indices.
+struct Boxes {
+    int64_t size[4], parts, count, most_pixels;
+    int axis = 3;  // the one that is cut: those inside it are whole, and those outside it have one index in each box
+
+    Boxes(const int64_t* grid, int64_t limit) : size{grid[0], grid[1], grid[2], grid[3]} {
+        int64_t inner = 1;
+        while (axis > 0 && inner * size[axis] <= limit) inner *= size[axis--];
+        count = parts = pieces(size[axis], limit / inner);
+        for (int outer = 0; outer < axis; outer++) count *= size[outer];
+        most_pixels = pieces(size[axis], parts) * inner;
+    }
+
+    // Smaller boxes, down to `fewest` pixels, until each thread has an even share of the tasks.
+    static Boxes shared(const int64_t* grid, int64_t limit, int64_t fewest, int64_t tasks_per_box, int threads) {
+        for (Boxes boxes(grid, limit);; boxes = Boxes(grid, boxes.most_pixels - 1)) {
+            const int64_t tasks = boxes.count * tasks_per_box;
+            if (16 * round_up(tasks, threads) <= 17 * tasks || boxes.most_pixels <= fewest) return boxes;
+        }
+    }
+
+    Box operator[](int64_t index) const {
+        Box box{{}, {size[0], size[1], size[2], size[3]}};
+        const int64_t part = index % parts;
+        box.first[axis] = size[axis] * part / parts;
+        box.count[axis] = size[axis] * (part + 1) / parts - box.first[axis];
+        index /= parts;
+        for (int outer = axis - 1; outer >= 0; index /= size[outer--]) box.first[outer] = index % size[outer], box.count[outer] = 1;
+        return box;
+    }
+
+    int64_t longest(int along) const { return along < axis ? 1 : along == axis ? pieces(size[axis], parts) : size[along]; }
+};
+
+// The input under a box, in float32 with its channels last: the input itself if it is that already, or else a copy.
+template <class T>
+class Window {
+    const Image<T> x;
+    const Geometry geometry;
+    const bool is_padded, is_copied;
+    Scratch<float> copy;
+
+  public:
+    const float* data;  // of the first pixel of `held`
+    Box held;           // any other pixel is padding
+    int64_t stride[4];
+
+    // With `is_padded`, the padding along the width is in memory too. `longest` bounds the sizes of the boxes.
+    Window(Image<T> x, Geometry geometry, bool is_padded, const int64_t* longest)
+        : x(x), geometry(geometry), is_padded(is_padded), is_copied(needs_copy(x, is_padded)), copy(is_copied ? room(longest) : 0) {
+        data = reinterpret_cast<const float*>(x.data);
+        for (int axis = 0; axis < 4; axis++) held.first[axis] = 0, held.count[axis] = x.size[axis], stride[axis] = x.stride[axis];
+    }
+
+    static bool needs_copy(const Image<T>& x, bool is_padded) { return is_padded || !same<T, float> || x.channel_stride != 1; }
+
+    bool holds(int axis, int64_t index) const { return uint64_t(index - held.first[axis]) < uint64_t(held.count[axis]); }
+    int64_t offset(int axis, int64_t index) const { return (index - held.first[axis]) * stride[axis]; }
+
+    void move_under(Box box) {
+        if (!is_copied) return;
+        held = box, data = copy.data;
+        for (int axis = 1; axis < 4; axis++) {
+            const Axis along = geometry.axes[axis - 1];
+            int64_t first = along.first_source(box.first[axis]), end = along.last_source(box.end(axis) - 1) + 1;
+            if (axis < 3 || !is_padded) first = most(first, 0), end = least(end, x.size[axis]);
+            held.first[axis] = first, held.count[axis] = most(end - first, 0);
+        }
+        stride[3] = geometry.channels;
+        for (int axis = 2; axis >= 0; axis--) stride[axis] = stride[axis + 1] * held.count[axis + 1];
+        float* to = copy.data;
+        for (int64_t n = held.first[0]; n < held.end(0); n++)
+            for (int64_t d = held.first[1]; d < held.end(1); d++)
+                for (int64_t h = held.first[2]; h < held.end(2); h++, to += stride[2])
+                    copy_line(to, x.data + n * x.stride[0] + d * x.stride[1] + h * x.stride[2]);
+    }
+
+  private:
+    int64_t room(const int64_t* longest) const {
+        int64_t floats = longest[0] * geometry.channels;
+        for (int axis = 1; axis < 4; axis++) {
+            const Axis along = geometry.axes[axis - 1];
+            const int64_t extent = along.last_source(longest[axis] - 1) - along.first_source(0) + 3;  // and rounding
+            floats *= axis == 3 && is_padded ? extent : least(extent, x.size[axis]);
+        }
+        return floats + LANES;
+    }
+
+    // A store may run over into the next pixel, which is written later.
+    __attribute__((noinline))
+    void copy_line(float* line, const T* from) const {
+        const int64_t channels = geometry.channels, step = x.stride[3], channel_stride = x.channel_stride;
+        const int64_t before = least(most(-held.first[3], 0), held.count[3]);
+        const int64_t pixels = most(least(held.end(3), x.size[3]) - most(held.first[3], 0), 0);
+        float* const to = line + before * channels;
+        from += most(held.first[3], 0) * step;
+        if (channel_stride == 1 && step == channels) {
+            stage_rows(to, 0, from, 0, 1, pixels * channels);
+        } else if (channel_stride == 1) {
+            stage_rows(to, channels, from, step, pixels, channels);
+        } else if (step == 1 && channels > LANES / 4) {
+            for (int64_t channel = 0; channel < channels; channel += LANES) {
+                const int count = least(channels - channel, LANES);
+                for (int64_t pixel = 0; pixel < pixels; pixel += LANES) {
+                    vec square[LANES];
+                    load_transposed(square, from + channel * channel_stride + pixel, channel_stride, count, pixels - pixel);
+                    KEXP_UNROLL for (int i = 0; i < LANES; i++)
+                        if (pixel + i < pixels) store(to + (pixel + i) * channels + channel, square[i], count);
+                }
+            }
+        } else {
+            for (int64_t channel = 0; channel < channels; channel++)
+                for (int64_t pixel = 0; pixel < pixels; pixel++)
+                    to[pixel * channels + channel] = broadcast(from + channel * channel_stride + pixel * step)[0];
+        }
+        for (float* zero = line; zero < to; zero++) *zero = 0;
+        for (float* zero = to + pixels * channels; zero < line + stride[2]; zero++) *zero = 0;
+    }
+};
+
+// A dense output.
+template <class Out>
+struct Output {
+    Out* data;
+    int64_t size[4];
+    bool is_channels_first;
+
+    int64_t plane() const { return size[1] * size[2] * size[3]; }
+};
+
+// Applies the epilogue to one panel's sums and stores them. For a channels-first output they wait in `slots`, a row
+// for each pixel, until `flush` transposes them.
+template <class Out, class Epilogue>
+class Writer {
+    const Output<Out> out;
+    const int64_t filters;
+    const Epilogue epilogue;
+    Scratch<float> slots;
+    Panel panel;
+    typename Epilogue::Columns columns[TILE_VECTORS];
+
+  public:
+    Writer(Output<Out> out, int64_t filters, Epilogue epilogue, int64_t most_pixels)
+        : out(out), filters(filters), epilogue(epilogue), slots(out.is_channels_first ? most_pixels * PANEL : 0) {}
+
+    void begin(Panel next) {
+        panel = next;
+        for (int i = 0; i < panel.columns; i += LANES)
+            columns[i / LANES] = epilogue.columns(panel.column + i, least(panel.columns - i, LANES));
+    }
+
+    // Row i of `sums` is the pixel whose flat index is `first_row + places[i]`, and whose slot is `first_slot + places[i]`.
+    __attribute__((noinline))
+    void write(const float* sums, const int32_t* places, int rows, int64_t first_row, int64_t first_slot = 0) const {
+        const Epilogue apply = epilogue;  // copies stay in registers across the stores
+        const int64_t stride = filters, width = panel.width();
+        for (int i = 0; i < panel.columns; i += LANES) {
+            const auto own = columns[i / LANES];
+            const int64_t column = panel.column + i;
+            auto each_row = [&](int count, auto put) __attribute__((always_inline)) {
+                for (int row = 0; row < rows; row++) {
+                    const int64_t place = places[row];
+                    put(place, apply(own, load(sums + row * width + i), first_row + place, column, count), count);
+                }
+            };
+            float* const slot = slots.data + first_slot * width + i;
+            Out* const to = out.data + first_row * stride + column;
+            auto keep = [=](int64_t place, vec value, int) { store(slot + place * width, value); };
+            auto put = [=](int64_t place, vec value, int count) { store(to + place * stride, value, count); };
+            if (out.is_channels_first) each_row(least(panel.columns - i, LANES), keep);
+            else if (i + LANES <= panel.columns) each_row(LANES, put);
+            else each_row(panel.columns - i, put);
+        }
+    }
+
+    // Asks for the memory that `write` will touch for this pixel.
+    KEXP_INLINE void prefetch(int64_t row) const {
+        epilogue.prefetch(row, panel.column, panel.columns);
+        if (!out.is_channels_first) prefetch_row(out.data + row * filters + panel.column, panel.columns);
+    }
+
+    // For `count` pixels with consecutive flat indices and slots.
+    __attribute__((noinline))
+    void flush(int64_t row, int64_t count, int64_t slot = 0) const {
+        const int64_t plane = out.plane(), width = panel.width();
+        for (int64_t pixels; out.is_channels_first && count; row += pixels, slot += pixels, count -= pixels) {
+            pixels = least(count, plane - row % plane);
+            Out* const corner = out.data + (row / plane * filters + panel.column) * plane + row % plane;
+            for (int column = 0; column < panel.columns; column += LANES) {
+                const int channels = panel.columns - column;
+                for (int64_t pixel = 0; pixel < pixels; pixel += LANES) {
+                    vec square[LANES];
+                    load_transposed(square, slots.data + (slot + pixel) * width + column, width, pixels - pixel, LANES);
+                    KEXP_UNROLL for (int i = 0; i < LANES; i++)
+                        if (i < channels) store(corner + (column + i) * plane + pixel, square[i], least(pixels - pixel, LANES));
+                }
+            }
+        }
+    }
+};
+
+}  // namespace
+}  // namespace kexp
