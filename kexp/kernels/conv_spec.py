@@ -31,8 +31,8 @@ class Conv:
         kind = f"depthwise {own.op_name}" if own.is_depthwise else own.op_name
         parts = [f"{kind} {shape_text(own.kernel)}", f"{own.channels} to {own.filters}"]
         parts += [f"{own.groups} groups"] if own.groups > 1 and not own.is_depthwise else []
-        for name, values, usual in (("stride", own.stride, 1), ("padding", own.padding, 0), ("dilation", own.dilation, 1)):
-            if set(values) != {usual}:
+        for name, usual in {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}.items():
+            if name in own.options and set(values := own.options[name]) != {usual}:
                 parts.append(f"{name} {shape_text(values[:1] if len(set(values)) == 1 else values)}")
         parts += [] if self.has_bias else ["no bias"]
         return ", ".join([*parts, *([f"then {'+'.join(self.epilogue.names)}"] if self.epilogue else [])])

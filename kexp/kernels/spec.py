@@ -1,7 +1,7 @@
 """What a kernel computes, whichever back end builds it. Specs are frozen and hashable, and are the keys of kernels.
 
-A model is lowered to `Gemm`, `Conv`, `Attention`, `Rope` and `RowKernel`. Each gives the `workload` that validates and searches
-it, and `spec_of` that workload is the same spec again.
+A model is lowered to `Gemm`, `Conv`, `Attention`, `Rope` and `RowKernel`. Each gives the `workload` that validates and
+searches it, and `spec_of` that workload is the same spec again.
 """
 
 import math

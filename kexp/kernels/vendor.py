@@ -1,7 +1,10 @@
 """Vendor kernels that ship with torch but that eager does not pick, as candidates of the `torch` family."""
 
+import inspect
+
 import torch
 
+from kexp import ops
 from kexp.records import Workload
 
 ONEDNN = """\
@@ -60,6 +63,45 @@ def kernel(x, weight, bias):
         return torch.nn.functional.linear(x, weight, bias)
     return _linear(x, packed, weight, None if bias is None else bias.contiguous(), ROWS)
 """
+ONEDNN_CONV = """\
+import functools
+
+import torch
+
+from kexp.runtime.abi import PackedWeights
+
+_convolution = torch.ops.mkldnn._convolution_pointwise.default
+
+
+@functools.lru_cache(maxsize=1024)
+def _weights(*geometry):
+    return PackedWeights(lambda weight: torch.ops.mkldnn._reorder_convolution_weight(weight.contiguous(), *geometry))
+
+
+def kernel(x, weight, bias, stride, padding, dilation, groups, channels_last):
+    if x.dim() not in (4, 5) or len(padding) != len(stride) or not x.numel():
+        return NotImplemented
+    geometry = tuple(padding), tuple(stride), tuple(dilation), groups
+    if (packed := _weights(*geometry).get(weight)) is None:
+        return NotImplemented
+    x, bias = x if channels_last else x.movedim(1, -1), None if bias is None else bias.contiguous()
+    out = _convolution(x.contiguous().movedim(-1, 1), packed, bias, *geometry, "none", [], "")
+    return out.movedim(1, -1) if channels_last else out.contiguous()
+"""
+# cuDNN's tensor-core kernels and oneDNN's fastest ones read channels last, which eager does not choose by itself.
+TURNED_CONV = """\
+import torch
+import torch.nn.functional as F
+
+
+{baseline}
+
+def kernel(x, weight, *rest):
+    *rest, channels_last = rest
+    weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
+    out = {name}((x if channels_last else x.movedim(1, -1)).contiguous(), weight, *rest, True)
+    return out if channels_last else out.movedim(-1, 1).contiguous()
+"""
 SDPA = """\
 import functools
 import math
@@ -104,6 +146,11 @@ def sources(workload: Workload, device: str) -> dict[str, str]:
     name = workload.op.name
     if name == "attention":
         return {f"sdpa_{each.lower()}": SDPA.format(backend=each) for each in SDPA_BACKENDS.get(device, ())}
+    if name in ("conv", "conv_transpose"):
+        baseline = inspect.getsource(ops.load(workload.op).baseline)
+        is_packed = name == "conv" and device == "cpu" and _has_onednn(workload.dtype)
+        turned = {"channels_last": TURNED_CONV.format(baseline=baseline, name=name)}
+        return ({"onednn_packed": ONEDNN_CONV} if is_packed else {}) | turned
     if device != "cpu" or name not in ONEDNN_KERNELS or not _has_onednn(workload.dtype):
         return {}
     found = {"onednn_packed": ONEDNN.format(rows=workload.shape[0]) + ONEDNN_KERNELS[name]}

@@ -8,7 +8,7 @@ from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Op
 from kexp.records import Case, Shape
 
-OTHERS = {
+OTHERS: convolution.Geometries = {
     "uneven_padding": ((2, 17, 8, 9), {"stride": 2, "padding": [0, 1, 1, 2]}),
     "only_padding": ((1, 2, 1, 1), {"kernel": 2, "padding": 3}),
 }

@@ -8,7 +8,7 @@ from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Op
 from kexp.records import Case, Shape
 
-OTHERS = {
+OTHERS: convolution.Geometries = {
     "doubling": ((2, 17, 9, 20), {"stride": 2, "output_padding": 1}),
     "doubling_volume": ((1, 3, 5, 6, 7), {"kernel": 4, "stride": 2}),
     "gaps": ((1, 4, 5, 6), {"kernel": 2, "stride": [3, 4], "padding": 0, "output_padding": [2, 1]}),
@@ -28,7 +28,9 @@ def conv_transpose(
     channels_last: bool,
 ) -> torch.Tensor:
     function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(stride) - 1]
-    out = function(x.movedim(-1, 1) if channels_last else x, weight, bias, stride, padding, output_padding, groups, dilation)
+    out = function(
+        x.movedim(-1, 1) if channels_last else x, weight, bias, stride, padding, output_padding, groups, dilation
+    )
     return out.movedim(1, -1) if channels_last else out
 
 

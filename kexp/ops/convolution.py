@@ -14,10 +14,13 @@ from kexp.ops.linear import VALUES
 from kexp.ops.op import Arguments, Counts, row_peak
 from kexp.records import Case, Shape
 
+Geometries = dict[str, tuple[Shape, dict[str, Any]]]  # by name: a shape, and the options that are not plain
+
 AXES = "NxCx..."
+SPECIAL_PERIOD = 22  # pixels for each NaN or infinity, so that most outputs have none in their patch
 PLAIN = {"out_channels": 20, "kernel": 3, "stride": 1, "padding": 1, "dilation": 1, "groups": 1}
 # Each takes another path through a usual kernel, or lies just past a vector, a tile or a block.
-GEOMETRIES: dict[str, tuple[Shape, dict[str, Any]]] = {
+GEOMETRIES: Geometries = {
     "one_pixel": ((1, 1, 1), {"out_channels": 1, "kernel": 1, "padding": 0}),
     "pointwise": ((2, 33, 5, 7), {"out_channels": 70, "kernel": 1, "padding": 0}),
     "pointwise_strided": ((3, 17, 7, 8), {"kernel": 1, "stride": 2, "padding": 0}),
@@ -36,7 +39,7 @@ GEOMETRIES: dict[str, tuple[Shape, dict[str, Any]]] = {
     "many_samples": ((37, 16, 4, 4), {}),
     "deep": ((1, 531, 10, 10), {"out_channels": 3}),
 }
-DEPTHWISE: dict[str, tuple[Shape, dict[str, Any]]] = {
+DEPTHWISE: Geometries = {
     "depthwise": ((2, 83, 7, 9), {}),
     "depthwise_strided": ((1, 32, 31, 40), {"kernel": 5, "stride": 2, "padding": 2}),
     "depthwise_causal": ((2, 3, 50), {"kernel": 4, "padding": 3, "dilation": 2}),
@@ -78,19 +81,19 @@ def scale_of(reference: Callable[..., np.ndarray], filter_norms: Callable[..., n
 
 
 def sample(sampler: Sampler, shape: Shape, has_bias: bool, channels_last: bool, **options: Any) -> Arguments:
-    """A row of the sampler's is a pixel. Values that it sprinkles in every second row would leave no output clean."""
+    """To the sampler, a pixel is a row."""
     geometry, pixels = Geometry.of(shape, **options), (shape[0], *shape[2:], shape[1])
+    x = sampler.data(pixels)
     if sampler.values in ("nan", "inf"):
-        x = sampler.data((2 * shape[0], math.prod(pixels[1:]) // 2)).view(pixels)
-    else:
-        x = sampler.data(pixels)
+        is_spared = torch.arange(x.numel() // shape[1]).view(*pixels[:-1], 1) % SPECIAL_PERIOD != 0
+        x = x.nan_to_num(0, 0).where(is_spared, x)
     terms = math.prod(geometry.kernel) * shape[1] // geometry.groups
     weight = sampler.weight(geometry.weight_shape, terms**-0.5)
     bias = sampler.weight((geometry.filters,)) if has_bias else None
     return x if channels_last else x.movedim(-1, 1).contiguous(), weight, bias, *geometry.arguments, channels_last
 
 
-def small_cases(plain: dict[str, Any], others: dict[str, tuple[Shape, dict[str, Any]]]) -> list[Case]:
+def small_cases(plain: dict[str, Any], others: Geometries) -> list[Case]:
     """They set every option. Both layouts take turns, and the first cases have both."""
     depthwise = {name: (x, own | {"out_channels": x[1], "groups": x[1]}) for name, (x, own) in DEPTHWISE.items()}
     small, cases = (2, 18, 8, 9), list[Case]()
@@ -99,7 +102,8 @@ def small_cases(plain: dict[str, Any], others: dict[str, tuple[Shape, dict[str, 
         options = plain | {"has_bias": len(cases) % 3 != 1, "channels_last": len(cases) % 2 == 1} | own
         cases.append(Case(name, shape, values, layout, options=options))
 
-    for kind, own in (("", {}), ("depthwise_", {"out_channels": 18, "groups": 18})):
+    kinds: dict[str, dict[str, Any]] = {"": {}, "depthwise_": {"out_channels": 18, "groups": 18}}
+    for kind, own in kinds.items():
         for side in ("first", "last"):
             for values in ("normal", "row_scales"):
                 add(f"{kind}{values}_{side}", small, values, has_bias=True, channels_last=side == "last", **own)

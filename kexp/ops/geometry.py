@@ -41,7 +41,10 @@ class Geometry:
         if output_padding is None and not isinstance(padding, int) and len(padding) == 2 * rank:
             before, after = (per_axis("padding", part, rank, 0) for part in (padding[:rank], padding[rank:]))
         else:
-            before, extra = per_axis("padding", padding, rank, 0), per_axis("output_padding", output_padding or 0, rank, 0)
+            before, extra = (
+                per_axis("padding", padding, rank, 0),
+                per_axis("output_padding", output_padding or 0, rank, 0),
+            )
             if any(more >= max(others) for more, *others in zip(extra, stride, dilation, strict=True)):
                 raise KexpError(f"op.output_padding is {output_padding}; it must be under the stride or the dilation.")
             after = tuple(cut - more for cut, more in zip(before, extra, strict=True))

@@ -14,7 +14,7 @@ QUICK = ("device=cuda", "family=triton", "family.budget=1", "baselines=[eager]")
 TINY_MODEL = ("model=tiny", "model.layers=1", "model.width=32", "batch=1", "seq=4", "device=cuda")
 GEMMS, OF_HEADS = ["linear", "matmul", "gated_mlp"], ["attention", "rope", "rope_interleaved"]
 NOT_ON_A_CARD = ["file", "fused", "linear_int8", "linear_bfloat16"]
-NOT_ON_A_CARD += ["pool", "group_norm", "instance_norm", "reduce", "argmax", "cumsum", "bmm"]
+NOT_ON_A_CARD += ["pool", "group_norm", "instance_norm", "reduce", "argmax", "cumsum", "bmm", "conv", "conv_transpose"]
 ROW_OPS = sorted({path.stem for path in (CONF / "op").glob("*.yaml")} - {*NOT_ON_A_CARD, *GEMMS, *OF_HEADS})
 
 NAMES_CUDA = """

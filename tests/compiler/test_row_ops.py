@@ -113,10 +113,10 @@ def test_its_kernel_passes_the_op_validator_and_a_promoted_one_can_replace_it(ac
 
 
 def test_one_batch_norm_kernel_takes_images_of_any_size(accelerate):
-    model = nn.Sequential(nn.Conv2d(3, 5, 1), nn.BatchNorm2d(5), nn.ReLU()).eval()
-    model[1].running_mean.normal_()
-    eager, handle = copy.deepcopy(model), accelerate(model, (torch.randn(2, 3, 4, 6),))
-    for shape in ((2, 3, 4, 6), (1, 3, 9, 5), (3, 3, 1, 1)):
+    model = nn.Sequential(nn.BatchNorm2d(5), nn.ReLU()).eval()
+    model[0].running_mean.normal_()
+    eager, handle = copy.deepcopy(model), accelerate(model, (torch.randn(2, 5, 4, 6),))
+    for shape in ((2, 5, 4, 6), (1, 5, 9, 5), (3, 5, 1, 1)):
         assert_close(model(x := torch.randn(shape)), eager(x))
     assert handle.kernel_calls == {"batch_norm+relu 5x24": 3}
 

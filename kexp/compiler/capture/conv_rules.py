@@ -50,7 +50,9 @@ def _convolution(
         sizes.equate(bias.shape[0], filters)
     size: list[Dim] = []
     for length, step, margin in zip(x.shape[2:], stride, geometry.margins, strict=True):
-        size.append(plain((length - 1) * step + margin) if is_transposed else sizes.floor_divide(length - margin + step, step))
+        size.append(
+            plain((length - 1) * step + margin) if is_transposed else sizes.floor_divide(length - margin + step, step)
+        )
         sizes.require_positive(size[-1])
     kwargs = given | {"groups": groups} | ({"output_padding": output_padding} if is_transposed else {})
     return Step("conv", function, (x, weight, bias), kwargs, (x.shape[0], filters, *size), detail=geometry)

@@ -147,7 +147,9 @@ class EagerStrides:
         if len(x.shape) != 4 or step.dtype not in CHANNELS_LAST_DTYPES or x not in self.recording.strides:
             return None
         shape, known = tuple(map(self.recording.sizes.hint, x.shape)), self.derived.get(x)
-        if list(self.recording.devices) != [torch.device("cpu")] or self.recording.strides[x] != channels_last_strides(shape):
+        if list(self.recording.devices) != [torch.device("cpu")] or self.recording.strides[x] != channels_last_strides(
+            shape
+        ):
             return None
         if not isinstance(x.shape[1], int) or shape[1] == 1:
             return None

@@ -118,7 +118,10 @@ def fold_epilogues(graph: Graph, kernels: Kernels) -> Graph:
         (*absorbed, last), formula, operands = best
         if layer.kind == "conv" and not formula.takes_any_width:  # as the validator's cases need
             continue
-        spec, shape = dataclasses.replace(plain.detail, epilogue=formula), (layer if layer.kind == "conv" else last).shape
+        spec, shape = (
+            dataclasses.replace(plain.detail, epilogue=formula),
+            (layer if layer.kind == "conv" else last).shape,
+        )
         call = dataclasses.replace(plain, args=(*plain.args, *operands), shape=shape, dtype=last.dtype, detail=spec)
         if not _fuses(call, {layer: plain}, graph, kernels):
             if graph.device.type != kernels.defaults_on:  # or they would join a later group, and change its spec
