@@ -1,8 +1,10 @@
 """Atomic writes, with errors that users can act on."""
 
+import csv
+import io
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,3 +43,13 @@ def drafting(path: Path, durable: bool = False) -> Iterator[Path]:
 def write_whole(path: Path, text: str, durable: bool = False) -> None:
     with drafting(path, durable) as draft:
         draft.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    def inert(cell: object) -> object:
+        """A spreadsheet would run such text as a formula."""
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(inert, line) for line in [rows[0], *(row.values() for row in rows)])
+    write_whole(path, text.getvalue())

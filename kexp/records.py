@@ -369,6 +369,21 @@ class Control:
     elapsed_s: float
 
 
+@dataclass(frozen=True)
+class ProblemResult:
+    """One problem of a suite."""
+
+    name: str  # its path in the suite's folder
+    sha256: str  # of its files and its solutions'
+    status: str  # a decision; the worst status if no candidate was valid; no_candidate, no_solution, skipped or failed
+    reason: str
+    best: str | None = None  # the label of the fastest valid candidate
+    speedup: dict[str, Interval] = field(default_factory=dict)  # by baseline
+    time_ns: dict[str, float] = field(default_factory=dict)  # by arm
+    run_id: str | None = None  # of its `optimize`, if that finished
+    elapsed_s: float = 0.0
+
+
 Record = (
     Note
     | Ceilings
@@ -383,4 +398,5 @@ Record = (
     | Protocol
     | Planted
     | Control
+    | ProblemResult
 )

@@ -91,7 +91,7 @@ class Worker:
         for other in zygote.workers if zygote.is_exclusive else ():
             other.close()
         self.number, self.alive = number, True
-        self._zygote, self._timeout_s = zygote, limits.timeout_s
+        self._zygote, self.timeout_s = zygote, limits.timeout_s
         self._memory_bytes = limits.memory_gib * 2**30 if limits.memory_gib else 0.8 * host.available_bytes()
         self._mark = tempfile.NamedTemporaryFile(prefix="kexp-", buffering=0)  # noqa: SIM115
         self._mark.write(b" " * MARK_BYTES)
@@ -110,8 +110,8 @@ class Worker:
             while not self._connection.poll(POLL_S):
                 if (latest := self._read_mark()) != mark:
                     mark, since = latest, time.monotonic()
-                if time.monotonic() - since > self._timeout_s:
-                    raise self._failed("timeout", f"it was stopped after {self._timeout_s:g} s (limits.timeout_s)")
+                if time.monotonic() - since > self.timeout_s:
+                    raise self._failed("timeout", f"it was stopped after {self.timeout_s:g} s (limits.timeout_s)")
                 if self.resident_bytes() > self._memory_bytes:
                     limit = f"{self._memory_bytes / 2**30:.1f} GiB"
                     raise self._failed("crashed", f"it was stopped at {limit} of memory (limits.memory_gib)")

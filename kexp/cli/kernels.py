@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kexp.cli.console import COLOURS, Progress, say, show_all_runs, show_caveat, show_links, show_table
+from kexp.cli.suite import run_suite
 from kexp.errors import KexpError
 from kexp.notation import duration, prediction, ratio
 from kexp.records import Proposed, Record, ShapeResult, Trial, shape_text
@@ -12,6 +13,7 @@ from kexp.workflows.check import check, obstacle
 from kexp.workflows.config.schema import CheckConfig, OptimizeConfig
 from kexp.workflows.optimize import optimize
 from kexp.workflows.outcome import Outcome
+from kexp.workflows.suite import is_suite
 
 MAX_NAMES = 24  # of the cases that are not covered; the result has them all
 MAX_REPLAYS = 3  # commands shown on the terminal; the result has them all
@@ -30,6 +32,8 @@ def run_check(config: CheckConfig) -> dict[str, Any]:
 
 
 def run_optimize(config: OptimizeConfig) -> dict[str, Any]:
+    if is_suite(config):
+        return run_suite(config)
     outcome = optimize(config, Progress().show)
     entries = outcome.result["candidates"]
     if not any(entry["status"] == "valid" for entry in entries) and (cause := obstacle(entries)):

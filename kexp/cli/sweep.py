@@ -3,9 +3,7 @@
 Jobs report through files in the sweep's folder, which works under any launcher that shares a file system.
 """
 
-import csv
 import ctypes
-import io
 import json
 import multiprocessing
 import signal
@@ -24,7 +22,7 @@ from filelock import FileLock
 from kexp.cli.console import say, show_table
 from kexp.cli.job import Ending, attempt, failed, save_json, stop_on_signals
 from kexp.errors import KexpError
-from kexp.files import write_whole
+from kexp.files import write_csv, write_whole
 from kexp.notation import ratio
 from kexp.records import Interval
 from kexp.tracking import Store
@@ -83,7 +81,7 @@ class Sweep:
         for job in jobs:
             results[job.json] += [job.result] if job.result else []
         statuses = [save_json(path, found) for path, found in results.items() if path]
-        _write_csv(self.folder / "results.csv", rows)
+        write_csv(self.folder / "results.csv", rows)
         say(f"Table: {self.folder / 'results.csv'}")
         self._page().write(self.folder / PAGE)
         say(f"Page: {self.folder / PAGE}")
@@ -153,13 +151,3 @@ def _cell(row: dict[str, Any], name: str) -> str:
     if isinstance(value, float):
         return ratio(Interval(value, row[f"{name}/low"], row[f"{name}/high"]))
     return "" if value is None else str(value)[: 8 if name == "run_id" else None]
-
-
-def _write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    def inert(cell: object) -> object:
-        """A spreadsheet would run such text as a formula."""
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-    text = io.StringIO()
-    csv.writer(text).writerows(map(inert, line) for line in [rows[0], *(row.values() for row in rows)])
-    write_whole(path, text.getvalue())

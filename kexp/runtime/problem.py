@@ -100,7 +100,7 @@ class Problem:
         slots = enumerate(weight_slots(self.model).values())
         self._slots = [(table, key, index) for index, places in slots for table, key in places]
         # Until a run on the CPU shows otherwise. A mode that is not needed would slow the eager baseline.
-        self.forward_names_cuda = any(b"cuda" in path.read_bytes() for path in root.rglob("*.py"))
+        self.forward_names_cuda = any(b"cuda" in path.read_bytes() for path in root.rglob("*.[pP][yY]"))
 
     def build(self, kind: Callable[..., nn.Module], **params: Any) -> nn.Module:
         with seeded(WEIGHT_SEED), self._building():

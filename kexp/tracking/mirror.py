@@ -38,7 +38,8 @@ class Mirror:
         self.id = reach(connection.store, lambda: self._parent(fresh))
         if not fresh:
             children = reach(connection.store, lambda: self._search(f"tags.mlflow.parentRunId = '{self.id}'"))
-            self._children = {child.data.tags["sha256"]: child.info.run_id for child in children}
+            candidates = (child for child in children if "sha256" in child.data.tags)  # not a suite's problems
+            self._children = {child.data.tags["sha256"]: child.info.run_id for child in candidates}
         run.manifest.mlflow_id = self.id
         if fresh:
             run.manifest.id = self.id

@@ -1,7 +1,7 @@
 """Searches for a faster kernel, stores each record in the run, and bundles what was promoted."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,29 @@ MACHINE_KEYS = ("device_model", "vector_isa")
 
 
 def optimize(config: OptimizeConfig, report: Report = silent, within: Bench | None = None) -> Outcome:
-    plan = plan_of(config)
+    return run_plan(config, plan_of(config), report, within)
+
+
+def run_plan(
+    config: OptimizeConfig,
+    plan: SearchPlan,
+    report: Report,
+    within: Bench | None = None,
+    tags: Mapping[str, str] | None = None,
+) -> Outcome:
     with open_study(store_of(config).root / "studies", config.study) as study:
         study.insist(_study_subject(plan))
-        return _optimize(config, plan, study, report, within)
+        return _optimize(config, plan, study, report, within, tags or {})
 
 
-def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study, report: Report, within: Bench | None) -> Outcome:
+def _optimize(
+    config: OptimizeConfig,
+    plan: SearchPlan,
+    study: Study,
+    report: Report,
+    within: Bench | None,
+    tags: Mapping[str, str],
+) -> Outcome:
     params = workload_params(plan.workloads) | gate_params(plan.gate) | {"family": config.family.name}
     params |= {"family": " ".join(plan.families), "candidate": config.candidate} if config.candidate else {}
     params |= {"study": config.study} if config.study else {}
@@ -41,6 +57,8 @@ def _optimize(config: OptimizeConfig, plan: SearchPlan, study: Study, report: Re
         [*plan.own.values(), *plan.rivals.values()]
     )
     with session("optimize", name, config, plan.device, params, report, within, triton=triton) as (run, bench):
+        for key, value in tags.items():
+            run.tag(key, value)
         study.insist({key: run.params.get(key) for key in MACHINE_KEYS})
         study.save()
         for asked in (plan.device, *plan.workloads):  # what `replay` starts from

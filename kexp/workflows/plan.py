@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,15 +20,15 @@ from kexp.user.problem import define
 from kexp.workflows.config.defaults import read_option
 from kexp.workflows.config.devices import device_spec
 from kexp.workflows.config.schema import FamilyConfig, HypothesisConfig, OptimizeConfig
-from kexp.workflows.config.workloads import workloads
+from kexp.workflows.config.workloads import check_settings, workloads
 from kexp.workflows.session import gate_of
 
 MAX_BUDGET = 1000
 
 
-def plan_of(config: OptimizeConfig) -> SearchPlan:
-    device = device_spec(config)
-    files = [name for name in dict.fromkeys(config.baselines) if name not in BASELINES]
+def check_keys(config: OptimizeConfig, device: DeviceSpec) -> None:
+    """Those whose meaning does not depend on the op."""
+    files = [name for name in config.baselines if name not in BASELINES]
     if unknown := [name for name in files if ".py" not in name.lower()]:
         raise KexpError(
             f"baselines names {unknown[0]!r}; for an op, choose from {', '.join(BASELINES)}, or name a .py file."
@@ -36,6 +36,16 @@ def plan_of(config: OptimizeConfig) -> SearchPlan:
     if config.max_memory_rise is not None and not config.max_memory_rise >= 0:
         raise KexpError(f"max_memory_rise is {config.max_memory_rise}; give a share of 0 or more, such as 0.1 for 10%.")
     check_choice("incumbent", config.incumbent, ("eager", "default"))
+    check_settings(config)
+    _families(config.family, device, config.candidate)
+    _hypothesis(config.hypothesis)
+
+
+def plan_of(config: OptimizeConfig, own: Callable[[str, Workload], list[Candidate]] = kernels.propose) -> SearchPlan:
+    """`own` reads the candidates that `config.candidate` stands for."""
+    device = device_spec(config)
+    check_keys(config, device)
+    files = [name for name in dict.fromkeys(config.baselines) if name not in BASELINES]
     found = workloads(config)
     if (problem := found[0].op.problem) and device.kind != "cuda" and define(problem).problem.forward_names_cuda:
         raise KexpError(f"The forward of {problem.name} names CUDA. Use device=cuda, or take the device from an input.")
@@ -47,7 +57,7 @@ def plan_of(config: OptimizeConfig) -> SearchPlan:
         config.baselines,
         config.seed,
         _hypothesis(config.hypothesis),
-        own={workload.shape: kernels.propose(config.candidate, workload) for workload in found if config.candidate},
+        own={workload.shape: own(config.candidate, workload) for workload in found if config.candidate},
         max_memory_rise=config.max_memory_rise,
         defaults={each.shape: _default_kernel(each, device) for each in found if config.incumbent == "default"},
         rivals={workload.shape: _rivals(files, workload) for workload in found},

@@ -37,6 +37,13 @@ def store_of(config: CommonConfig) -> Store:
     return Store(**vars(config.tracking))
 
 
+def limits_of(config: CommonConfig) -> Limits:
+    limits = Limits(**vars(config.limits))
+    if not (limits.timeout_s > 0 and (limits.memory_gib is None or limits.memory_gib > 0)):
+        raise KexpError("limits.timeout_s and limits.memory_gib must be above 0.")
+    return limits
+
+
 def gate_of(group: Group) -> Gate:
     check_choice("gate.name", group.get("name"), GATES)
     return typed(GATES[group["name"]], {key: value for key, value in group.items() if key != "name"}, "gate.")
@@ -89,9 +96,7 @@ def session(
 
     `triton` says that on CUDA the command will run Triton kernels, its own or `torch.compile`'s.
     """
-    limits = Limits(**vars(config.limits))
-    if not (limits.timeout_s > 0 and (limits.memory_gib is None or limits.memory_gib > 0)):
-        raise KexpError("limits.timeout_s and limits.memory_gib must be above 0.")
+    limits = limits_of(config)
     settings = {"device": device.kind, "threads": device.threads, "cache": device.cache, "seed": config.seed}
     settings |= {"triton_interpreter": True} if devices.interprets_triton() else {}
     with ExitStack() as stack:
@@ -105,7 +110,7 @@ def session(
         run = stack.enter_context(recorded(command, name, config, {**params, **settings}))
         bench.attach(run.sources, run.folder / "workers.log")
         try:
-            run.describe({**_versions(), **bench.run(jobs.environment)})
+            run.describe({**versions(), **bench.run(jobs.environment)})
             zygote.is_exclusive &= run.params.get("compute_mode") != "shared"
             if within is None:
                 if triton and device.kind == "cuda":
@@ -146,7 +151,7 @@ def _check_disk(record: Record) -> None:
         )
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     compiler = "none"
     if command := native.compiler():
         answer = subprocess.run([*shlex.split(command), "--version"], capture_output=True, text=True)

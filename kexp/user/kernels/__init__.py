@@ -1,7 +1,7 @@
 """The `file` family: the user's own kernels, from a file or a folder of files. They are read here, and never run."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kexp.errors import KexpError
@@ -29,6 +29,12 @@ def propose(given: str, workload: Workload) -> list[Candidate]:
     if candidates := [candidate for file in files for candidate in _of_folder_file(file, name, signature)]:
         return candidates
     raise KexpError(f"No .py file in {path} defines {name or 'a function `kernel` or a class `ModelNew`'}.")
+
+
+def of_files(paths: Sequence[Path], workload: Workload) -> list[Candidate]:
+    """The candidates of these files, as if a folder held just them."""
+    signature = Signature(workload)
+    return [candidate for path in paths for candidate in _of_folder_file(path, None, signature)]
 
 
 def _of_folder_file(path: Path, name: str | None, signature: Signature) -> list[Candidate]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kexp.errors import KexpError
+from kexp.errors import KexpError, TooLarge
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, as_tuple, row_peak
 from kexp.records import Candidate, Case, Shape
@@ -169,6 +169,8 @@ class Definition:
         try:
             with blamed_on(self.source.name), torch.no_grad():
                 outputs = as_tuple(self.model(*_cast([*inputs, *weights], dtype)))
+        except TooLarge:  # says nothing of the domain, and must not cost a case its values
+            raise
         except KexpError:
             return False
         return all(

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kexp.errors import KexpError
+from kexp.devices import host
+from kexp.errors import KexpError, TooLarge
 from kexp.files import write_whole
 from kexp.records import Candidate
 from kexp.runtime import native
@@ -47,9 +47,7 @@ def problem_source(path: Path, sizes: Mapping[str, Any]) -> Candidate:
     """The file, what it imports or names, and the sizes that override its own."""
     path = path.expanduser().absolute()
     sources, file = files.collect(path)
-    assignments = [node for node in files.parse(path).body if isinstance(node, ast.Assign | ast.AnnAssign)]
-    names = [node for assignment in assignments for node in ast.walk(assignment) if isinstance(node, ast.Name)]
-    assigned = [name.id for name in names if isinstance(name.ctx, ast.Store)]
+    assigned = assigned_names(path)
     for name, value in sizes.items():
         if name not in assigned:
             listed = ", ".join(dict.fromkeys(assigned)) or "none"
@@ -59,6 +57,13 @@ def problem_source(path: Path, sizes: Mapping[str, Any]) -> Candidate:
             raise KexpError(f"The size {name} is {value!r}; give a number, or a list of numbers.")
     stored = {f"problem/{name}": text for name, text in sources.items()}
     return resized_source(Candidate("reference", path.name, stored, "kernel.py:_problem"), file, sizes)
+
+
+def assigned_names(path: Path) -> list[str]:
+    """The names that a file sets at its top level, which `sizes` may override."""
+    assignments = [node for node in files.parse(path).body if isinstance(node, ast.Assign | ast.AnnAssign)]
+    names = [node for assignment in assignments for node in ast.walk(assignment) if isinstance(node, ast.Name)]
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
 
 
 def resized_source(source: Candidate, file: str, sizes: Mapping[str, Any]) -> Candidate:
@@ -97,6 +102,8 @@ def blamed_on(file: str) -> Iterator[None]:
     except KexpError:
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            raise TooLarge(f"{file} ran out of memory: {located(error).splitlines()[0]} {SMALLER}") from None
         raise KexpError(f"{file} raised {located(error).splitlines()[0]}") from None
 
 
@@ -117,7 +124,7 @@ class _MemoryGuard(TorchFunctionMode):
 
     def __init__(self, file: str) -> None:
         super().__init__()
-        self.file, self.elements, self.free_bytes = file, 0, psutil.virtual_memory().available
+        self.file, self.elements, self.free_bytes = file, 0, host.available_bytes()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -132,7 +139,7 @@ class _MemoryGuard(TorchFunctionMode):
 
     def _admit(self, elements: int) -> None:
         if (needed := elements * BYTES_PER_ELEMENT) > self.free_bytes:
-            raise KexpError(
+            raise TooLarge(
                 f"{self.file} needs at least {needed / 2**30:,.1f} GiB of memory to be validated, and "
                 f"{self.free_bytes / 2**30:.1f} GiB is free. {SMALLER}"
             )

@@ -12,7 +12,7 @@ import torch
 from kexp import ops
 from kexp.bench.validate import MANY_CALLS
 from kexp.devices import host
-from kexp.errors import KexpError, check_choice
+from kexp.errors import KexpError, TooLarge, check_choice
 from kexp.kernels.formula import Formula
 from kexp.kernels.spec import RowKernel
 from kexp.ops import conv_transpose, gradients, saved
@@ -33,9 +33,13 @@ FUSED_OPTIONS = ("formula", "gemm", *conv_transpose.OP.options)
 GPU_BYTES, GPU_FLOPS, GPU_TENSOR_CORE_FLOPS = 90e6, 1.8e9, 24e9
 
 
-def workloads(config: WorkloadConfig) -> list[Workload]:
+def check_settings(config: WorkloadConfig) -> None:
     check_choice("dtype", config.dtype, ops.DTYPES)
     check_choice("level", config.level, MANY_CALLS)
+
+
+def workloads(config: WorkloadConfig) -> list[Workload]:
+    check_settings(config)
     from_a_file = {"file": _problem_workload, "fused": _fused_workload}.get(str(config.op.get("name")))
     found = [from_a_file(config)] if from_a_file else _built_in_workloads(config)
     for workload in found:
@@ -63,8 +67,8 @@ def _check_differentiable(workload: Workload, op: Op) -> None:
         raise KexpError(f"No output of {op.name} has a gradient, so backward=true has nothing to check.")
 
 
-def _problem_workload(config: WorkloadConfig) -> Workload:
-    """The file gives the shape, and the dtype too if it draws its inputs in half precision."""
+def problem_keys(config: WorkloadConfig) -> dict[str, Any]:
+    """The `path` of `op=file`, its `sizes` as a dict, and the names in `varying`."""
     keys = checked(
         {"name": str, "path": str | None, "sizes": Any, "varying": Any, "inputs": str | None}, config.op, "op."
     )
@@ -73,16 +77,24 @@ def _problem_workload(config: WorkloadConfig) -> Workload:
         raise KexpError("op=file needs the problem's file, as in op.path=problem.py.")
     if config.shape is not None or keys.get("inputs") or not isinstance(sizes, dict):
         raise KexpError("A problem draws its own inputs. To resize them, give its sizes: '+op.sizes={batch_size:16}'.")
-    source = problem_source(Path(keys["path"]), sizes)
+    varying = keys.get("varying") or []
+    names = tuple(dict.fromkeys(map(str, varying if isinstance(varying, list) else [varying])))
+    return {"path": keys["path"], "sizes": sizes, "varying": names}
+
+
+def _problem_workload(config: WorkloadConfig) -> Workload:
+    """The file gives the shape, and the dtype too if it draws its inputs in half precision."""
+    keys = problem_keys(config)
+    if (path := Path(keys["path"]).expanduser()).is_dir():
+        raise KexpError(f"{path} is a folder, and only `optimize` runs a suite. Name one problem's file.")
+    source = problem_source(path, keys["sizes"])
     definition = define(source)
     workload = Workload(OpSpec("file", problem=source), definition.shape, _dtype(config, definition.own_dtype))
     _check(workload, ops.load(workload.op))
     definition.check_meaningful(ops.DTYPES[workload.dtype])
-    varying = keys.get("varying") or []
-    names = tuple(dict.fromkeys(map(str, varying if isinstance(varying, list) else [varying])))
-    for name in names:
+    for name in keys["varying"]:
         definition.resized_cases(name)  # raises now what a worker would raise later
-    return dataclasses.replace(workload, varying=names)
+    return dataclasses.replace(workload, varying=keys["varying"])
 
 
 def _fused_workload(config: WorkloadConfig) -> Workload:
@@ -187,7 +199,7 @@ def _check(workload: Workload, op: Op) -> None:
     counts, free = ops.counts(workload), host.available_bytes()
     needed = counts.elements_moved * BYTES_PER_ELEMENT + counts.reference_elements * torch.float64.itemsize
     if needed > free:
-        raise KexpError(
+        raise TooLarge(
             f"Validating {op.name} at {text} needs about {needed / 2**30:,.1f} GiB of memory, and {free / 2**30:.1f} "
             f"GiB is free. {SMALLER if workload.op.problem else 'Choose a smaller shape.'}"
         )
