@@ -24,11 +24,14 @@ StepKind = Literal[
     "call",  # any torch function, whose result's sizes are read when it has run
     "same",  # a call that returns its input
     "replica",  # a view whose strides or aliasing can be observed, which torch makes as the model wrote it
-    # Calls whose shape follows from a rule. Of those that are only "shaped", batch norms alone are fused.
+    # Calls whose shape follows from a rule. Of those that are only "shaped", batch norms and PReLUs alone are fused.
     "reshape", "permute", "narrow", "expand", "contiguous",
     "pointwise", "reduction", "lookup", "cat", "linear", "matmul", "attention", "shaped",
     "conv",  # `detail` is its geometry
     "pad",  # with zeros, along an image's spatial axes
+    "pool",  # `detail` has the options of that op
+    "group_norm",  # or an instance norm; `detail` is the number of groups
+    "reduce", "cumsum",  # `detail` has the axes. A "reduction" is over the last axis alone, and keeps it
     # What the passes add
     "rope",
     "append",  # a `cat` onto a KV cache. Its `args` are the old tensor's holder and key, that tensor, and new tokens
@@ -62,6 +65,7 @@ class Step:
     detail: Any = None
     site: AttrPath = ()  # the inner module that made the call
     was_contiguous: bool = True  # in the example; it says what is worth a kernel, never what is correct
+    is_channels_last: bool = False  # in the example, or after a convolution's kernel; it too is only a guess
     example: torch.Tensor | None = None  # for weights and arguments
     strides: tuple[Dim, ...] | None = None  # eager's, where they can be observed; torch must see the value with them
     may_raise: bool = False  # on values or sizes that pass every check, so it runs even if nothing uses it

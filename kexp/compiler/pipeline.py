@@ -14,6 +14,7 @@ from kexp.compiler.ir import Graph, Step
 from kexp.compiler.kernels import Kernels
 from kexp.compiler.passes import cuda_graphs, fusion, in_place
 from kexp.compiler.passes.channels_last import carry_channels_last
+from kexp.compiler.passes.layers import place_layers
 from kexp.compiler.passes.patterns import drop_no_ops, find_attention, find_rope, share_heads
 from kexp.compiler.passes.placement import chosen_spec, is_wanted, place_kernels
 from kexp.compiler.passes.precision import EXACT, Mix, gemms, lower_precision
@@ -144,6 +145,7 @@ def lower(
     graph = fusion.copy_for_norms(graph)
     if "keep_layouts" in rewrites:
         graph = carry_channels_last(graph, kernels)
+    graph = place_layers(graph, kernels)
     if "fold_epilogues" in rewrites:
         graph = fusion.fold_epilogues(graph, kernels)
     if "merge_products" in rewrites and graph.device.type in ("cpu", "cuda"):

@@ -1,6 +1,7 @@
 """The specs of pooling, group norm, reductions and running sums along any axis, and batched matmul.
 
-Their sizes are arguments of the kernels, so specs that differ only in those share a build.
+Their sizes are arguments of the kernels, so specs that differ only in those share a build. `arguments` are
+the scalars that follow the tensors in a call of the spec's op.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kexp.kernels.formula import Formula
 from kexp.ops.pool import per_axis
 from kexp.records import OpSpec, Shape, Workload, shape_text
 
@@ -50,18 +52,19 @@ class Pool:
         return ", ".join(filter(None, words)) + _layout(self.channels_last)
 
     @property
-    def options(self) -> dict[str, Any]:
-        return {key: value for key, value in dataclasses.asdict(self).items() if key != "dtype"}
+    def arguments(self) -> tuple[Any, ...]:
+        return dataclasses.astuple(self)[1:]
 
     def workload(self, rows: int) -> Workload:
         *others, last = ((size - 1) * dilation + 2 for size, dilation in zip(self.size, self.dilation, strict=True))
-        options = {key: list(value) if isinstance(value, tuple) else value for key, value in self.options.items()}
+        options = {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}
+        del options["dtype"]
         return Workload(OpSpec("pool", options), (1, USUAL_CHANNELS, *others, last + rows), self.dtype)
 
 
 @dataclass(frozen=True)
 class GroupNorm:
-    """An instance norm has as many groups as channels."""
+    """`epilogue(group norm, *operands)`. An instance norm has as many groups as channels."""
 
     dtype: str
     channels: int
@@ -69,14 +72,22 @@ class GroupNorm:
     eps: float
     affine: bool
     channels_last: bool
+    epilogue: Formula | None = None
 
     @property
     def label(self) -> str:
-        return f"group norm {self.channels} in {self.groups}, eps {self.eps:g}{_layout(self.channels_last)}"
+        fused = f", then {'+'.join(self.epilogue.names)}" if self.epilogue else ""
+        return f"group norm {self.channels} in {self.groups}, eps {self.eps:g}{_layout(self.channels_last)}{fused}"
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.eps, self.channels_last, self.groups
 
     def workload(self, rows: int) -> Workload:
         options = {key: getattr(self, key) for key in ("eps", "affine", "channels_last", "groups")}
-        return Workload(OpSpec("group_norm", options), (1, self.channels, rows), self.dtype)
+        options |= {"formula": self.epilogue.to_json()} if self.epilogue else {}
+        op = OpSpec("fused" if self.epilogue else "group_norm", options)
+        return Workload(op, (1, self.channels, rows), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,10 @@ class Reduce:
     def label(self) -> str:
         return f"{self.kind} over an axis"
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return 1, self.kind
+
     def workload(self, rows: int) -> Workload:
         return Workload(OpSpec("reduce", {"dim": 1, "kind": self.kind}), (2, rows, USUAL_CHANNELS), self.dtype)
 
@@ -97,10 +112,8 @@ class Reduce:
 @dataclass(frozen=True)
 class Cumsum:
     dtype: str
-
-    @property
-    def label(self) -> str:
-        return "cumsum"
+    kind = label = "cumsum"
+    arguments = (1,)
 
     def workload(self, rows: int) -> Workload:
         return Workload(OpSpec("cumsum", {"dim": 1}), (2, rows, USUAL_CHANNELS), self.dtype)
@@ -109,10 +122,8 @@ class Cumsum:
 @dataclass(frozen=True)
 class Bmm:
     dtype: str
-
-    @property
-    def label(self) -> str:
-        return "bmm"
+    label = "bmm"
+    arguments = ()
 
     def workload(self, rows: int) -> Workload:
         return Workload(OpSpec("bmm"), (2, rows, 64, 64), self.dtype)
@@ -129,8 +140,10 @@ def _pool(workload: Workload) -> Pool:
 
 
 def _group_norm(workload: Workload) -> GroupNorm:
-    options: dict[str, Any] = {"groups": workload.shape[1], **workload.op.options}
-    return GroupNorm(workload.dtype, workload.shape[1], **options)
+    options, channels = workload.op.options, workload.shape[1]
+    epilogue = Formula.from_json(options["formula"]) if "formula" in options else None
+    own = {key: options[key] for key in ("eps", "affine", "channels_last")}
+    return GroupNorm(workload.dtype, channels, options.get("groups", channels), **own, epilogue=epilogue)
 
 
 SPECS: dict[str, Callable[[Workload], LayerSpec]] = {

@@ -1,7 +1,7 @@
 """What a kernel computes, whichever back end builds it. Specs are frozen and hashable, and are the keys of kernels.
 
-A model is lowered to `Gemm`, `Conv`, `Attention`, `Rope` and `RowKernel`. Each gives the `workload` that validates and
-searches it, and `spec_of` that workload is the same spec again.
+A model is lowered to `Gemm`, `Conv`, `Attention`, `Rope`, `RowKernel` and the specs of `layer_specs`. Each gives the
+`workload` that validates and searches it, and `spec_of` that workload is the same spec again.
 """
 
 import math
@@ -186,9 +186,9 @@ class TorchOp:
     workload: Workload
 
 
-LoweredSpec = Gemm | Conv | Attention | Rope | RowKernel
+LoweredSpec = Gemm | Conv | Attention | Rope | RowKernel | layer_specs.LayerSpec
 KernelSpec = LoweredSpec | RowOp  # what a model's kernel can have been built for
-Spec = KernelSpec | GemmChain | TorchOp | layer_specs.LayerSpec
+Spec = KernelSpec | GemmChain | TorchOp
 
 
 def spec_of(workload: Workload) -> tuple[Spec, Shape]:
@@ -246,7 +246,9 @@ def _gemm(workload: Workload, epilogue: Formula | None = None, precision: str = 
     return Gemm(workload.dtype, n, k, workload.op.options["has_bias"], epilogue, precision)
 
 
-def _fused(workload: Workload) -> Gemm | Conv | RowKernel:
+def _fused(workload: Workload) -> LoweredSpec:
+    if "affine" in workload.op.options:
+        return layer_specs.SPECS["group_norm"](workload)
     if "kernel" in workload.op.options:
         return Conv.of(workload)
     formula = Formula.from_json(workload.op.options["formula"])

@@ -28,6 +28,8 @@ def load(spec: OpSpec) -> Op:
     if spec.name == "fused" and "kernel" in spec.options:
         name = "conv_transpose" if "output_padding" in spec.options else "conv"
         return import_module("kexp.kernels.fused_conv").define(spec.options["formula"], name)
+    if spec.name == "fused" and "affine" in spec.options:
+        return import_module("kexp.kernels.fused_norm").define(spec.options["formula"], spec.options["channels_last"])
     if spec.name == "fused":
         fused = spec.options["formula"], spec.options["gemm"], spec.options.get("precision", "exact")
         return import_module("kexp.kernels.fused").define(*fused)

@@ -74,7 +74,7 @@ CASES = {
         ["batch_norm+add+relu 24x7"],
     ),
     "batch_norm of images": (
-        lambda self, x, mask: self.planes(x[:, :, None, None].repeat(1, 1, 2, 3).cumsum(-1)).relu(),
+        lambda self, x, mask: self.planes(x[:, :, None, None].repeat(1, 1, 2, 3).cumprod(-1)).relu(),
         None,
     ),
 }

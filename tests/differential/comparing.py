@@ -11,6 +11,7 @@ NOISE_MARGIN = 8  # how far beyond the largest of a few samples of rounding nois
 ROUNDED = {
     *("linear", "addmm", "matmul", "__matmul__", "bmm", "einsum", "scaled_dot_product_attention", "softmax"),
     *("layer_norm", "rms_norm", "mean", "var", "sum", "gelu", "silu", "tanh", "sigmoid", "erf", "cat", "sin"),
+    *("conv1d", "conv2d", "conv_transpose1d", "group_norm", "instance_norm", "cumsum", "logsumexp"),
 }
 
 

@@ -10,6 +10,7 @@ from tests.differential.programs import choose, random_program
 LAYOUTS = ("transposed", "channels first", "sliced", "stepped", "offset", "expanded")
 SIZES = ((1, 1, 2, 2, 3, 3, 4, 0), (1, 1, 2, 3, 4, 5, 5, 7, 8, 13, 33, 0))  # of the batch and the length
 CACHE_SEEDS = 6  # one program in so many is built around a cache
+IMAGE_SEEDS = 20  # one in so many has convolutions and pooling, whose kernels take long to build
 UNUSUAL_MODES = ("torch.no_grad()", "torch.inference_mode()", "torch.enable_grad()", 'torch.autocast("cpu")')
 # Those that kexp's runtime calls too, such as `torch.cat`, are left out: patching them breaks any library.
 PATCHABLE = r"\b(F\.\w+|torch\.(?:softmax|matmul|tanh|sigmoid|rsqrt|erf|addmm|einsum|stack))\(|\.(flip|sin|softmax)\("
@@ -56,7 +57,8 @@ LIFE_CYCLE = {
 def random_case(seed, lean=False):
     rng = random.Random(seed)
     half = not lean and rng.random() < 0.04  # every kernel is compiled again for it, so its programs are lean
-    program = random_program(rng, lean or half, with_caches := seed % CACHE_SEEDS == 0)
+    with_caches, with_images = seed % CACHE_SEEDS == 0, not lean and seed % IMAGE_SEEDS == IMAGE_SEEDS - 1
+    program = random_program(rng, lean or half or with_images, with_caches, with_images)
     history = _History(rng, program, "torch.bfloat16" if half else "torch.float32", with_caches)
     cast = [f"model.to({history.dtype})"] if half else []
     setup = [*cast, history.change()] if not lean and rng.random() < 0.05 else cast

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from tests.differential.fragments.attention import ATTENTION
 from tests.differential.fragments.caches import CACHES
 from tests.differential.fragments.fragment import Fragment
+from tests.differential.fragments.images import IMAGES
 from tests.differential.fragments.layers import LAYERS
 from tests.differential.fragments.python import CODE, EFFECTS, STATE
 from tests.differential.fragments.tensors import BRANCHES, EDITS, ENDINGS, VIEWS
@@ -71,15 +72,16 @@ def choose(text, rng):
     return text
 
 
-def random_program(rng, lean, with_caches):
+def random_program(rng, lean, with_caches, with_images):
     """A lean one needs only the few commonest kernels."""
-    writer = _Writer(rng, lean, with_caches)
+    writer = _Writer(rng, lean, with_caches, with_images)
     writer.module("Model", "model", 0)
     return writer.program()
 
 
 class _Writer:
-    def __init__(self, rng, lean, with_caches):
+    def __init__(self, rng, lean, with_caches, with_images):
+        self.with_images = with_images
         self.rng, self.lean, self.with_caches, self.numbers = rng, lean, with_caches, itertools.count(1)
         self.classes, self.used, self.modules, self.weights, self.changes = [], [], [], [], []
 
@@ -89,6 +91,8 @@ class _Writer:
         parts = [self._part(name, path, depth) for _ in range(count)]
         if self.with_caches:
             parts.insert(rng.randrange(len(parts) + 1), self._use(self._pick(CACHES), name, path))
+        for fragment in rng.sample(IMAGES, 2 - min(depth, 1)) if self.with_images else ():
+            parts.insert(rng.randrange(len(parts) + 1), self._use(fragment, name, path))
         if not any("= nn.Linear" in part.init for part in parts):  # a region with no kernel is not worth its guards
             parts.insert(rng.randrange(len(parts) + 1), self._use(LAYERS[0], name, path))
         parts.append(self._use(ENDINGS[0] if depth else self._pick(ENDINGS), name, path))

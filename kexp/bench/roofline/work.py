@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kexp import ops
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.family import Unfit
+from kexp.kernels.layer_specs import Cumsum, GroupNorm, Pool, Reduce
 from kexp.kernels.rowir.nodes import REDUCTIONS, Plan, Program
 from kexp.kernels.spec import Attention, Gemm, GemmChain, Rope, RowKernel, RowOp, spec_of
 from kexp.records import Shape, Workload
@@ -54,6 +55,8 @@ def work_of(workload: Workload) -> Work:
             return Work(*moved, counts.flops, SCORE_INSTRUCTIONS * scores, 6)  # its strides count as two tensors
         case Conv():
             return Work(*moved, counts.flops, 0, 8)  # its geometry counts as four tensors
+        case Pool() | GroupNorm() | Reduce() | Cumsum():
+            return Work(*moved, 0, counts.flops, 4)
         case Gemm() | GemmChain():
             layers = (spec.chain if isinstance(spec, Gemm) else spec).layers
             m, n, k = math.prod(shape[:-2]), *shape[-2:]

@@ -4,18 +4,22 @@ from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 
 from kexp.compiler.ir import leaves, steps_in
 
 # These tables name what the row IR can do over the last axis. A test fails if the two disagree.
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "rtruediv", "radd", "rmul", "neg", "to"}
+ARITHMETIC |= {"subtract", "multiply", "divide", "true_divide", "negative"}
 POINTWISE = ARITHMETIC | {
     *("pow", "square", "sqrt", "rsqrt", "reciprocal", "abs", "exp", "expm1", "log", "log1p", "erf", "tanh"),
     *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "addcmul"),
     *("sigmoid", "silu", "gelu", "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "softplus", "mish"),
     *("hardtanh", "hardswish", "hardsigmoid", "softshrink", "log_sigmoid", "softsign", "tanhshrink", "where"),
     *("exp2", "log2", "log10", "erfc", "special_ndtr", "xlogy", "logaddexp", "lerp", "addcdiv"),
+    *("absolute", "special_expit", "special_erf", "special_erfc", "special_log1p", "special_expm1"),
 }
+BY_CHANNEL = (F.batch_norm, F.prelu)  # pointwise but for their vectors, which run along axis 1
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 DISCONTINUOUS = COMPARISONS | {"isnan", "isinf", "sign", "threshold", "_threshold", "hardshrink"}
 LOGICAL = {"and", "or", "invert", *(f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "not"))}

@@ -141,6 +141,7 @@ class Recording:
         """Bind the tensor to the step. If no shape rule gave the step a shape, its sizes become new symbols."""
         require_plain(tensor)
         step.dtype, step.was_contiguous = tensor.dtype, tensor.is_contiguous()
+        step.is_channels_last = not step.was_contiguous and tensor.dim() > 2 and tensor.stride(1) == 1
         self.strides[step] = tensor.stride()
         if (memory := self._memory(tensor)).is_given:
             self.given_steps.add(step)

@@ -241,7 +241,16 @@ def _per_row(function: Any, x: Step, dim: Any, keeps: bool, /, *args: Any, **kwa
 
 
 def _reduction(function: Any, sizes: Sizes, x: Step, dim: Any, keepdim: bool = False) -> Step | None:
-    return _per_row(function, x, dim, keepdim, -1, True)
+    return _per_row(function, x, dim, keepdim, -1, True) or over_axes(function, x, dim, keepdim)
+
+
+def over_axes(function: Any, x: Step, dim: Any, keepdim: bool) -> Step | None:
+    dims = _listed([dim])
+    if set(map(type, dims)) != {int} or not x.shape or 0 in x.shape:
+        return None
+    axes = tuple(sorted(axis % len(x.shape) for axis in dims))
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes)
+    return Step("reduce", function, (x, dim, keepdim), shape=shape, detail=axes)
 
 
 def _moment(

@@ -27,8 +27,8 @@ USES_FLASH = "torch.backends.cuda.flash_sdp_enabled()"  # the CPU's attention fo
 DENSE_KINDS = ("linear", "matmul", "lookup", "contiguous")
 DENSE_CALLS = {"layer_norm", "softmax", "log_softmax", "masked_fill", "mean", "sum", "amax", "amin", "var"}
 DENSE_CALLS |= {"gather", "index_select", "new_zeros", "new_ones", "new_full"}
-DENSE_CALLS |= {"std", "logsumexp", "linalg_vector_norm"}
-COMPOSITE = (F.batch_norm, F.normalize, F.logsigmoid)  # their layout is known only for row-major inputs
+DENSE_CALLS |= {"std", "logsumexp", "linalg_vector_norm", "argmax", "argmin", "cumsum"}
+COMPOSITE = (F.batch_norm, F.prelu, F.normalize, F.logsigmoid)  # their layout is known only for row-major inputs
 CHANNELS_LAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 IN_ORDER = {"add", "sub", "mul", "div", "truediv"}  # for these, the operands' written order sets the output layout
 
@@ -73,7 +73,9 @@ class EagerStrides:
             return Prediction(dense_strides(step.shape))
         if step.kind in VIEWS:
             return self._view(step)
-        if step.kind in ("conv", "pad"):
+        if step.kind == "group_norm" and (step.function is F.instance_norm or len(step.shape) < 4):
+            return Prediction(dense_strides(step.shape))
+        if step.kind in ("conv", "pad", "pool", "group_norm"):
             return self._image(step, step.args[:2] if step.kind == "conv" else step.args[:1])
         if step.kind != "call" and step.function is F.batch_norm and (last := self._channels_last(step, step.args[0])):
             return last

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kexp.compiler.capture import conv_rules, shape_rules  # noqa: F401 - the first adds to RULES
+from kexp.compiler.capture import conv_rules, layer_rules, shape_rules  # noqa: F401 - the first adds to RULES
 from kexp.compiler.capture.argument_edits import write_back
 from kexp.compiler.capture.fast_paths import DEFINED, FastPaths, is_detecting_causality
 from kexp.compiler.capture.instructions import set_hook
@@ -44,6 +44,7 @@ CHANGE_OBJECT = {"requires_grad_", "share_memory_", "rename_"}  # these mutate t
 VALUE_SHAPED = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
 IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "ipow", "imod", "iand", "ior", "ixor"}
 IN_PLACE_OPERATORS |= {"ilshift", "irshift"}
+WITH_INTEGERS = {*shape_rules.WITH_MASKS, *layer_rules.POSITIONS}  # rules that read or give other than floats
 CUT_KEYWORDS = {"dim", "chunks", "split_size", "split_size_or_sections"}
 ENTERED = "multi_head_attention_forward"  # written in Python, and worth tracing into
 ON_HOST = "on host"  # marks the calls that read a tensor's value on the host
@@ -213,10 +214,12 @@ class Tracer(TorchFunctionMode):
         floats = result.is_floating_point() and bool(tensors) and all(x.is_floating_point() for x in tensors)
         if func is F.batch_norm and (step := shape_rules.batch_norm(self.sizes, args, kwargs)):
             return step
+        if func is F.instance_norm and (step := layer_rules.instance_norm(self.sizes, args[0], kwargs)):
+            return step
         if func is F.embedding:
             return Step("lookup", func, args, kwargs, (*args[0].shape, args[1].shape[1]), may_raise=True)
-        if name in shape_rules.RULES and (floats or name in shape_rules.WITH_MASKS) and result.dim():
-            if name not in shape_rules.WITH_SIZES:
+        if name in shape_rules.RULES and (floats or name in WITH_INTEGERS) and result.dim():
+            if name not in (*shape_rules.WITH_SIZES, *layer_rules.WITH_SIZES):
                 args, kwargs = mapped(self.sizes.fix, (args, kwargs))
             rule = shape_rules.RULES[name]
             if _accepts(rule, len(args), tuple(kwargs)) and (step := rule(self.sizes, *args, **kwargs)):
@@ -265,6 +268,8 @@ class Tracer(TorchFunctionMode):
             for index, step in enumerate(steps):
                 call = (Tensor.select, (args[0], axis, index)) if name == "unbind" else (step.function, step.args)
                 self.recording.originals[step] = Original(call[0], call[1], {})
+        elif steps := _values_and_indices(func, name, args, kwargs, tensors):
+            self.recording.originals |= {step: Original(step.function, step.args, {}) for step in steps}
         else:
             whole = self.recording.add(_call(func, args, kwargs))
             self.recording.check("len({}) == {}", whole, len(result))
@@ -299,6 +304,13 @@ def _call(function: Any, args: Any, kwargs: Any) -> Step:
         parts = args[1] if isinstance(args[1], tuple) else args[1:]
         is_slice = all(part is None or part is Ellipsis or type(part) is slice for part in parts)
     return Step("call", function, args, kwargs, may_raise=is_operator(function) or (bool(varying) and not is_slice))
+
+
+def _values_and_indices(func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> list[Step]:
+    """For `max` and `min` along an axis, where kernels are likely to compute the two."""
+    if name not in ("max", "min") or is_operator(func) or not _accepts(layer_rules.extreme, len(args), tuple(kwargs)):
+        return []
+    return layer_rules.extreme(name, *args, **kwargs) if tensors[0].is_cpu and tensors[0].is_floating_point() else []
 
 
 def _refuse_unrepeatable(name: str, kwargs: Mapping[str, Any], tensors: list[Tensor]) -> None:

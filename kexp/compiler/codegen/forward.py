@@ -17,6 +17,7 @@ from kexp.compiler.shapes import equal, plain, same_shape
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.cpp.rows.render import stage_names
 from kexp.kernels.formula import Formula, epilogue_plan
+from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
 from kexp.kernels.spec import Attention, Gemm, Rope, RowKernel
 from kexp.runtime import sequence
 from kexp.runtime.guards.paths import AttrPath, path_text
@@ -77,7 +78,8 @@ class _Scheduler:
 
     def run(self) -> list[schedule.Instruction]:
         kernel_calls = {Gemm: self.gemm, RowKernel: self.rows, Attention: self.attend, Rope: self.rotate}
-        kernel_calls |= {Conv: self.convolve}
+        kernel_calls |= {Conv: self.convolve, Pool: self.pool, GroupNorm: self.normalise, Bmm: self.multiply}
+        kernel_calls |= {Reduce: self.along_axis, Cumsum: self.along_axis}
         for step in self.graph.steps:
             if step.kind == "kernel":
                 kernel, folder = self.kernels.use(step.detail)
@@ -132,7 +134,10 @@ class _Scheduler:
         if step not in self._variables:
             layout = self._view_layout(step)
             if layout and layout.is_buffer and (step.kind != "contiguous" or is_dense(step.shape, layout.strides)):
-                function, args = "{}.as_strided({}, {}, {})", (layout.base, step.shape, layout.strides, layout.offset)
+                strides = layout.strides
+                if step.strides and is_dense(step.shape, step.strides) and is_dense(step.shape, strides):
+                    strides = step.strides  # those of axes of size 1 can make torch take it for channels-last
+                function, args = "{}.as_strided({}, {}, {})", (layout.base, step.shape, strides, layout.offset)
             else:
                 function, args = step.function, with_variables(step.args, self.variable)
             self._variables[step] = self.schedule.once(function, *args)
@@ -227,6 +232,9 @@ class _Scheduler:
         operands = self._operands(steps, formula.operands, space, first=1)
         return [operands[name] for name in plan.stages[0].tensors if name in operands]
 
+    def _function(self, name: str, file: str) -> Var:
+        return self.schedule.bind(name, "kernel", {"file": file, "function": name})
+
     def _call(self, function: Var, *arguments: Any) -> None:
         args = tuple(self._size(one) if isinstance(one, sympy.Expr) else one for one in arguments)
         self.schedule.add(schedule.KernelCall(function, args))
@@ -272,6 +280,44 @@ class _Scheduler:
             *(params["block_rows"], params["block_depth"], THREADS, *fields),
         )
 
+    def pool(self, step: Step, file: str, params: Params) -> None:
+        [x], spec = step.args, step.detail
+        before, after = (shape[1:-1] if spec.channels_last else shape[2:] for shape in (x.shape, step.shape))
+        outer, inner = (x.shape[0], x.shape[-1]) if spec.channels_last else (x.shape[0] * x.shape[1], 1)
+        sizes = (0,) * len(before) if spec.adaptive else spec.size
+        axes = zip(before, after, sizes, spec.stride, spec.padding, spec.dilation, strict=True)
+        self._call(
+            self._function("run_pool", file),
+            *(self._dense(x), self._allocate(step), outer, inner),
+            *((1, 1, 1, 1, 0, 1) * (3 - len(before)) + tuple(leaves(axes))),
+            *(bool(spec.count_include_pad), spec.divisor_override or 0, THREADS),
+        )
+
+    def normalise(self, step: Step, file: str, params: Params) -> None:
+        (x, weight, bias, *others), spec = step.args, step.detail
+        tensors = [self._dense(each) if each else 0 for each in (x, weight, bias)]
+        fields = self._epilogue_fields(others, spec.epilogue, step.shape)
+        pixels = math.prod(x.shape[1:-1] if spec.channels_last else x.shape[2:])
+        self._call(
+            self._function("run_group_norm", file),
+            *(*tensors, self._allocate(step), x.shape[0], spec.channels, pixels),
+            *(spec.groups, spec.eps, spec.channels_last, THREADS, *fields),
+        )
+
+    def along_axis(self, step: Step, file: str, params: Params) -> None:
+        [x], function = step.args, self._function(f"run_{step.detail.kind}", file)
+        self._call(function, self._dense(x), self._allocate(step), *x.shape, THREADS)
+
+    def multiply(self, step: Step, file: str, params: Params) -> None:
+        (a, b), (_, rows, depth) = step.args, step.args[0].shape
+        if 1 not in (layout := self.layout(b)).strides[1:]:
+            layout = self._copied(self.variable(b), b.shape)
+        self._call(
+            self._function("run_bmm", file),
+            *(self._dense(a), rows * depth, self._address(b, layout), *layout.strides),
+            *(self._allocate(step), *step.shape, depth, THREADS),
+        )
+
     def rows(self, step: Step, file: str, params: Params) -> None:
         spec, plan = step.detail, step.detail.plan
         [function] = stage_names(spec.name, plan)
@@ -294,7 +340,7 @@ class _Scheduler:
             strides = step.strides
         scale = q.shape[3] ** -0.5 if step.kwargs["scale"] is None else float(step.kwargs["scale"])
         self._call(
-            self.schedule.bind("run_attention", "kernel", {"file": file, "function": "run_attention"}),
+            self._function("run_attention", file),
             *(*tensors, self._allocate(step, strides), *strides[:3], *masking),
             *(batch, heads, heads // k.shape[1], queries, k.shape[2], q.shape[3], size),
             *(bool(step.kwargs["is_causal"]), scale, params["key_block"], THREADS),

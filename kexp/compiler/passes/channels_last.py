@@ -8,9 +8,9 @@ The views cost nothing where the memory is channels-last, and are correct whatev
 import dataclasses
 import math
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from kexp.compiler.capture.pointwise import BY_CHANNEL
 from kexp.compiler.ir import Dim, Graph, Step, replaced
 from kexp.compiler.kernels import Kernels
 from kexp.compiler.passes.placement import as_kernel, is_wanted
@@ -30,6 +30,9 @@ def carry_channels_last(graph: Graph, kernels: Kernels) -> Graph:
             likely_last.add(step)
             if any(same_shape(x.shape, step.shape) for x in images):
                 rewriter.move_to_rows(step)
+        elif step.kind == "reduce" and step.args[0] in likely_last and step.detail[0] > 1 and len(step.shape) > 2:
+            likely_last.add(step)  # some of its spatial axes are left
+        step.is_channels_last |= step in likely_last
         rewriter.steps.append(step)
     return dataclasses.replace(graph, steps=rewriter.steps).pruned()
 
@@ -66,8 +69,8 @@ class _Rewriter:
         if step.kind == "pointwise" and all(_broadcasts_by_channel(x, step.shape) for x in step.inputs):
             operands = {x: self._operand(x, step.shape) for x in step.inputs}
             twin = Step("pointwise", step.function, *replaced((step.args, step.kwargs), operands))
-        elif step.kind == "shaped" and step.function is F.batch_norm:
-            twin = Step("pointwise", F.batch_norm, (self._as_rows(step.args[0]), *step.args[1:]), step.kwargs)
+        elif step.kind == "shaped" and step.function in BY_CHANNEL:
+            twin = Step("pointwise", step.function, (self._as_rows(step.args[0]), *step.args[1:]), step.kwargs)
         elif step.kind == "shaped" and step.function in SOFTMAXES and step.args[1] == 1:
             twin = Step("reduction", step.function, (self._as_rows(step.args[0]), -1, *step.args[2:]))
         else:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from kexp.compiler.capture.pointwise import ARITHMETIC, DISCONTINUOUS
+from kexp.compiler.capture.pointwise import ARITHMETIC, BY_CHANNEL, DISCONTINUOUS
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step
 from kexp.compiler.kernels import Kernels
 from kexp.compiler.passes.channels_last import AS_IMAGE, AS_ROWS, only_view, rows_view
@@ -17,6 +17,7 @@ from kexp.compiler.passes.placement import DTYPES, as_kernel, is_wanted, replace
 from kexp.compiler.printer import Call, Var, function_name, short_name, value_text
 from kexp.compiler.shapes import equal, same_shape
 from kexp.kernels.formula import Formula, Operation, epilogue_plan, row_plan
+from kexp.kernels.layer_specs import GroupNorm
 from kexp.kernels.rowir.tracer import dtype_name
 from kexp.kernels.spec import Gemm, RowKernel
 from kexp.records import Shape
@@ -57,10 +58,10 @@ def _formula(members: Sequence[Step], roles: dict[Step, str], outputs: Sequence[
 
     for step in members:
         call = Call.of(step, names.__getitem__)
-        if step.function is F.batch_norm and len(step.shape) == 2:  # a formula must hold at any rank and width
+        if step.function in BY_CHANNEL and len(step.shape) == 2:  # a formula must hold at any rank and width
             x, *vectors = call.args
             rows = add(Call(torch.Tensor.flatten, (add(Call(torch.Tensor.unsqueeze, (x, 0))), 0, -2)))
-            call = Call(torch.Tensor.view_as, (add(Call(F.batch_norm, (rows, *vectors), call.kwargs)), x))
+            call = Call(torch.Tensor.view_as, (add(Call(step.function, (rows, *vectors), call.kwargs)), x))
         names[step] = add(call)
     operands = tuple((role, dtype_name(step.dtype)) for step, role in roles.items() if step.dtype)
     sizes = (math.prod(space[2:]), space[1]) if "channel" in roles.values() else (space[-1], 0)
@@ -105,31 +106,34 @@ def keep_ties_exact(graph: Graph) -> Graph:
 
 
 def fold_epilogues(graph: Graph, kernels: Kernels) -> Graph:
-    """Fuse elementwise steps after a GEMM or a convolution, such as activations and residuals, to run on its tiles."""
+    """Fuse elementwise steps after a GEMM, a convolution or a group norm, such as activations and residuals."""
     users, places = graph.users(), {step: place for place, step in enumerate(graph.steps)}
     folded, before = set[Step](), dict[Step, list[Step]]()
     for layer in graph.steps:
-        if layer.kind not in ("linear", "conv") or not (plain := as_kernel(layer, graph)):
+        is_norm = isinstance(layer.detail, GroupNorm) and layer not in folded
+        if not (plain := layer if is_norm else layer.kind in ("linear", "conv") and as_kernel(layer, graph)):
             continue
         value = _as_matrix(layer, users)
         best = value and _longest_epilogue(value, graph, users, places, folded)
         if not best or (graph.device.type == "cuda" and not _needs_a_launch(*best[:2], users)):
             continue
         (*absorbed, last), formula, operands = best
-        if layer.kind == "conv" and not formula.takes_any_width:  # as the validator's cases need
+        if layer.kind != "linear" and not formula.takes_any_width:  # as the validator's cases need
             continue
+        if is_norm and not layer.detail.channels_last and any(role == "column" for role, _ in formula.operands):
+            continue  # its kernel's rows span all the spatial axes
         spec, shape = (
             dataclasses.replace(plain.detail, epilogue=formula),
             (layer if layer.kind == "conv" else last).shape,
         )
         call = dataclasses.replace(plain, args=(*plain.args, *operands), shape=shape, dtype=last.dtype, detail=spec)
-        if not _fuses(call, {layer: plain}, graph, kernels):
+        if not _fuses(call, {} if is_norm else {layer: plain}, graph, kernels):
             if graph.device.type != kernels.defaults_on:  # or they would join a later group, and change its spec
                 for step in (*absorbed, last):
                     step.kind = "shaped"
             continue
         folded.update([*absorbed, last])
-        if result := last if layer.kind == "linear" else only_view(last, AS_IMAGE, users):
+        if result := last if layer.kind != "conv" else only_view(last, AS_IMAGE, users):
             replace_with(result, call)
         else:
             turned, rows = rows_view(call)
@@ -259,7 +263,7 @@ def _escapes(condition: Step, users: dict[Step, list[Step]]) -> bool:
 
 def _grown(step: Step, joined: list[_Group], graph: Graph) -> _Group | None:
     """Merge the step with the `joined` groups, if one kernel can run them all."""
-    by_channel = step.function is F.batch_norm and len(step.shape) > 2 and step.kind == "shaped"
+    by_channel = step.function in BY_CHANNEL and len(step.shape) > 2 and step.kind == "shaped"
     if not (by_channel or step.kind in ("pointwise", "reduction")) or step.dtype not in ROW_DTYPES:
         return None
     if not step.shape or 0 in step.shape or _promotes_by_rank(step):

@@ -11,6 +11,7 @@ from kexp.compiler.passes.patterns import source
 from kexp.compiler.shapes import equal, same_shape
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.formula import recognise
+from kexp.kernels.layer_specs import LayerSpec
 from kexp.kernels.rowir.tracer import dtype_name
 from kexp.kernels.spec import Attention, Gemm, KernelSpec, LoweredSpec, Rope, RowKernel, RowOp
 
@@ -87,7 +88,7 @@ def _was_validated(call: Step) -> bool:
         (q, _, v, mask), scale = call.args, call.kwargs["scale"]
         is_usual = equal(q.shape[3], v.shape[3]) and (mask is None or len(mask.shape) in (2, 4))
         return is_usual and (scale is None or (isinstance(scale, int | float) and 0 < abs(scale) < math.inf))
-    return isinstance(call.detail, Conv) or len(call.shape) <= MAX_RANK
+    return isinstance(call.detail, Conv | LayerSpec) or len(call.shape) <= MAX_RANK
 
 
 def _is_an_op(rows: Step) -> bool:

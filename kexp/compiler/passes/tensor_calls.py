@@ -13,6 +13,7 @@ from kexp.compiler.ir import Dim, Graph, Step
 from kexp.compiler.shapes import equal, plain, same_shape
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.formula import Formula, recognise
+from kexp.kernels.layer_specs import GroupNorm, LayerSpec
 from kexp.kernels.spec import Attention, Gemm, KernelSpec, Rope, RowOp
 
 Callee = tuple[KernelSpec, Step]  # the spec that a kernel was built for, and the bound value that is its function
@@ -43,6 +44,11 @@ class _Converter:
         elif isinstance(own, Conv):
             arguments = self._conv(step)
             call = self._add(None, (step.shape[0], *step.shape[2:], step.shape[1]), step)
+        elif isinstance(own, GroupNorm):
+            arguments = self._group_norm(step)
+            call = self._add(None, step.args[0].shape, step)
+        elif isinstance(own, LayerSpec):
+            arguments = (*step.args, *own.arguments)
         elif isinstance(own, Attention):
             arguments = self._attention(step)
         elif isinstance(own, Rope):
@@ -56,6 +62,8 @@ class _Converter:
         call.become("entry", f"{{}}({', '.join(['{}'] * len(arguments))})", function, *arguments, detail=own)
         if isinstance(own, Conv):
             step.become("call", Tensor.movedim, call, -1, 1)
+        elif isinstance(own, GroupNorm):
+            step.become("call", Tensor.reshape, call, step.shape)
         elif call is not step:
             batch, heads, *rest = step.shape
             step.become("call", Tensor.transpose, self._shaped(Tensor.reshape, call, (heads, batch, *rest)), 0, 1)
@@ -80,6 +88,13 @@ class _Converter:
             rows = self._operands(operands, spec.epilogue, (plain(batch * math.prod(size)), filters))
             operands = [self._shaped(Tensor.reshape, x, (batch, *size, filters)) if x.shape[1:] else x for x in rows]
         return turned, weight, bias, *spec.geometry.arguments, True, *operands
+
+    def _group_norm(self, step: Step) -> tuple[Any, ...]:
+        (x, weight, bias, *operands), spec = step.args, step.detail
+        if spec.epilogue:
+            shaped = zip(self._operands(operands, spec.epilogue, step.shape), spec.epilogue.operands[1:], strict=True)
+            operands = [self._shaped(Tensor.reshape, y, x.shape) if role == "element" else y for y, (role, _) in shaped]
+        return x, weight, bias, *spec.arguments, *operands
 
     def _attention(self, step: Step) -> tuple[Any, ...]:
         (_, k, _, mask), scale = step.args, step.kwargs["scale"]

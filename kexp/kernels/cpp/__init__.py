@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from kexp.kernels.backend import Backend, candidates
-from kexp.kernels.cpp import attention, bmm, conv, gemm, layers, rope, rows
 from kexp.kernels.conv_spec import Conv
+from kexp.kernels.cpp import attention, bmm, conv, gemm, layers, rope, rows
 from kexp.kernels.family import Request, Unfit
 from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
 from kexp.kernels.spec import Attention, Gemm, GemmChain, LoweredSpec, Rope, RowKernel, RowOp, spec_of

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from kexp.kernels.cpp.gemm.epilogue import render_epilogue
 from kexp.kernels.cpp.rows.passes import C_TYPES
 from kexp.kernels.cpp.rows.search_space import widest_lanes
 from kexp.kernels.cpp.sources import fill
+from kexp.kernels.formula import epilogue_plan
 from kexp.kernels.layer_specs import Cumsum, GroupNorm, Pool, Reduce
 from kexp.records import Candidate, DeviceSpec, Shape
 
@@ -35,8 +37,10 @@ def build(spec: Pool | GroupNorm | Reduce | Cumsum, config: Config) -> Candidate
         case Pool(kind=kind):
             template, title = "pool", f"{kind} pooling in 1 to 3 dimensions"
             values = {"op": kind, "reduction": REDUCTIONS["amax" if kind == "max" else "mean"]}
-        case GroupNorm():
-            template, title, values = "group_norm", "group norm, or instance norm", {}
+        case GroupNorm(epilogue=formula):
+            template, title = "group_norm", f"group norm, then\n{formula.text}" if formula else "group or instance norm"
+            values = {"epilogue": render_epilogue(epilogue_plan(formula) if formula else None), "elements": C_TYPES}
+            values["layout"] = spec.channels_last if formula else None
         case Reduce(kind=kind):
             template, title = "along_axis", f"{kind} along any axis"
             values = {"op": kind, "reduction": REDUCTIONS[kind], "max_width": MAX_WIDTH}

@@ -15,7 +15,7 @@ from kexp.devices import host
 from kexp.errors import KexpError, TooLarge, check_choice
 from kexp.kernels.formula import Formula
 from kexp.kernels.spec import RowKernel
-from kexp.ops import conv_transpose, gradients, saved
+from kexp.ops import conv_transpose, gradients, group_norm, saved
 from kexp.ops.op import Op
 from kexp.records import OpSpec, Shape, Workload, shape_text
 from kexp.user.problem import define
@@ -27,7 +27,7 @@ from kexp.workflows.config.schema import WorkloadConfig
 
 MAX_SHAPES = 64
 MAX_AXES = 8
-FUSED_OPTIONS = ("formula", "gemm", *conv_transpose.OP.options)
+FUSED_OPTIONS = ("formula", "gemm", *conv_transpose.OP.options, "affine")
 # An op's own shape suits a CPU, and a GPU would finish it sooner than Python can launch the next call. So its batch is
 # doubled until an H100 would take at least 30 us, for its memory traffic or for its arithmetic.
 GPU_BYTES, GPU_FLOPS, GPU_TENSOR_CORE_FLOPS = 90e6, 1.8e9, 24e9
@@ -104,6 +104,8 @@ def _fused_workload(config: WorkloadConfig) -> Workload:
         raise KexpError("op=fused needs one of the files that `extract` saves, as in op.inputs=targets/1-linear.pt.")
     path = Path(inputs).expanduser().absolute()
     options: dict[str, Any] = {"has_bias": False} | saved.read_options(path, FUSED_OPTIONS)
+    if "affine" in options:
+        options = saved.read_options(path, ("formula", *group_norm.OP.options))
     try:
         op = ops.load(OpSpec("fused", options))
     except Exception as error:  # torch raises many kinds for a call that makes no sense
