@@ -10,6 +10,18 @@ from benchmarks.engines import MOST_TOKENS, encoder_inputs
 os.environ.update(CI="true", NNCF_CI="1")  # these turn off the telemetry of OpenVINO and NNCF
 
 
+def for_onnx(path: Path, loader: str, model_id: str, example: np.ndarray) -> Path:
+    """A model of one input, `x`, whose batch may vary, as may the length of a sound."""
+    import torch
+    import transformers
+
+    if not path.exists():
+        model = getattr(transformers, loader).from_pretrained(model_id, dtype=torch.float32).eval()
+        axes = {"x": {0: "batch"} | ({1: "samples"} if example.ndim == 2 else {})}
+        torch.onnx.export(model, (torch.from_numpy(example),), path, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    return path
+
+
 def for_openvino(folder: Path, calibration: list[np.ndarray]) -> dict[str, Path]:
     """MiniLM's usual ONNX export, and that in int8 by NNCF."""
     import nncf

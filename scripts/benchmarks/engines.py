@@ -1,10 +1,12 @@
-"""The engines that lower precision is compared on. Each has a process of its own, which is stopped between turns."""
+"""The engines that kexp is compared with. Each has a process of its own, which is stopped between turns."""
 
+import random
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from statistics import median
@@ -43,6 +45,19 @@ class Engine:
         self._process.wait()
 
 
+@contextmanager
+def started(recipes: Mapping[str, tuple[Any, ...]]) -> Iterator[dict[str, Engine]]:
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(closing(Engine(*recipe))) for name, recipe in recipes.items()}
+
+
+def in_turns(engines: Mapping[str, Engine], rounds: int, *request: Any) -> dict[str, Any]:
+    """The median of each engine's answers. The first round only warms up."""
+    names = list(engines)
+    turns = [{name: engines[name](*request) for name in random.sample(names, len(names))} for _ in range(1 + rounds)]
+    return {name: np.median([turn[name] for turn in turns[1:]], axis=0) for name in names}
+
+
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     make, arguments = connection.recv()
@@ -67,6 +82,71 @@ def _in_torch(loader: str, model_id: str, bundle: str | None, threads: int) -> A
     return model
 
 
+def _median_time_s(call: Callable[[], object], count: int) -> float:
+    """The first call only warms up."""
+    times = []
+    for _ in range(1 + count):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return median(times[1:])
+
+
+class Network:
+    """A model of one input, such as an image."""
+
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def time_s(self, x: np.ndarray) -> float:
+        return _median_time_s(lambda: self.logits(x), 3 if len(x) == 1 else 1)
+
+
+class TorchNetwork(Network):
+    def __init__(self, loader: str, model_id: str, bundle: str | None, threads: int) -> None:
+        import torch
+
+        self._model, self._tensor = _in_torch(loader, model_id, bundle, threads), torch.from_numpy
+
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        return self._model(**{self._model.main_input_name: self._tensor(x)}).logits.numpy()
+
+
+class OnnxRuntimeNetwork(Network):
+    def __init__(self, path: Path, threads: int) -> None:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        self._session = onnxruntime.InferenceSession(path, options)
+
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        return self._session.run(None, {"x": x})[0]
+
+
+class OpenVinoNetwork(Network):
+    """Compiled for each shape, since it is faster on static ones."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self._path, self._threads, self._requests = path, threads, dict[tuple[int, ...], Any]()
+
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        import openvino
+
+        if x.shape not in self._requests:
+            (model := openvino.Core().read_model(self._path)).reshape(list(x.shape))
+            self._requests[x.shape] = _openvino_request(model, "f32", self._threads)
+        return self._requests[x.shape].infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def _openvino_request(model: Any, floats: str, threads: int) -> Any:
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": floats, "PERFORMANCE_HINT": "LATENCY"}
+    return openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+
+
 class Encoder:
     def states(self, tokens: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -75,12 +155,7 @@ class Encoder:
         return np.stack([self.states(tokens[None])[0].mean(0, dtype=np.float64) for tokens in sentences])
 
     def time_s(self, tokens: np.ndarray) -> float:
-        times = []
-        for _ in range(4 if tokens.size > 256 else 12):
-            start = time.perf_counter()
-            self.states(tokens)
-            times.append(time.perf_counter() - start)
-        return median(times[1:])
+        return _median_time_s(lambda: self.states(tokens), 3 if tokens.size > 256 else 11)
 
 
 def encoder_inputs(tokens: np.ndarray) -> dict[str, np.ndarray]:
@@ -99,10 +174,7 @@ class TorchEncoder(Encoder):
 
 class OpenVinoEncoder(Encoder):
     def __init__(self, path: Path, floats: str, threads: int) -> None:
-        import openvino
-
-        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": floats, "PERFORMANCE_HINT": "LATENCY"}
-        self._request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+        self._request = _openvino_request(path, floats, threads)
 
     def states(self, tokens: np.ndarray) -> np.ndarray:
         return self._request.infer(encoder_inputs(tokens), share_inputs=True, share_outputs=True)[0]

@@ -8,8 +8,6 @@ import argparse
 import json
 import random
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -19,7 +17,7 @@ from typing import Any
 import numpy as np
 from benchmarks import conversions
 from benchmarks.commands import run
-from benchmarks.engines import Engine, LlamaCppDecoder, OpenVinoEncoder, TorchDecoder, TorchEncoder
+from benchmarks.engines import LlamaCppDecoder, OpenVinoEncoder, TorchDecoder, TorchEncoder, in_turns, started
 from benchmarks.models import MODELS
 from benchmarks.tables import heading, row
 from scipy.special import log_softmax
@@ -40,19 +38,6 @@ def sentences() -> list[str]:
     prose = [one for one in dict.fromkeys(text.split(". ")) if sum(map(str.isalpha, one)) > 0.75 * len(one)]
     usual = [one for one in prose if 60 < len(one) < 240]
     return random.Random(0).sample(usual, len(usual))
-
-
-@contextmanager
-def started(recipes: Mapping[str, tuple[Any, ...]]) -> Iterator[dict[str, Engine]]:
-    with ExitStack() as stack:
-        yield {name: stack.enter_context(closing(Engine(*recipe))) for name, recipe in recipes.items()}
-
-
-def in_turns(engines: Mapping[str, Engine], rounds: int, *request: Any) -> dict[str, Any]:
-    """The median of each engine's answers. The first round only warms up."""
-    names = list(engines)
-    turns = [{name: engines[name](*request) for name in random.sample(names, len(names))} for _ in range(1 + rounds)]
-    return {name: np.median([turn[name] for turn in turns[1:]], axis=0) for name in names}
 
 
 class Benchmark:

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 from kexp.kernels.conv_spec import Conv
-from kexp.kernels.cpp.gemm import DEEP, SHALLOW
 from kexp.kernels.cpp.gemm.epilogue import render_epilogue
 from kexp.kernels.cpp.rows.passes import C_TYPES
 from kexp.kernels.cpp.sources import TILES, fill
@@ -13,6 +12,7 @@ from kexp.ops.geometry import Geometry
 from kexp.records import Candidate, DeviceSpec, Shape
 
 BLOCK_ROWS = 512
+SHALLOW, DEEP = 128, 512  # terms whose part of a panel stays in the L1 cache, and in L2
 MIN_WINOGRAD_TERMS, MIN_WINOGRAD_FILTERS = 16, 16  # with fewer, the transforms cost more than they save
 
 
@@ -35,9 +35,9 @@ def configs(spec: Conv, shape: Shape, device: DeviceSpec) -> list[Config]:
         (method == "winograd", {"method": "direct"}),
         (True, {"tile": other_tile}),
         (True, {"block_rows": BLOCK_ROWS // 4}),
-        (math.prod(own.kernel) * own.channels // own.groups > SHALLOW, {"block_depth": SHALLOW}),
+        (math.prod(own.kernel) * own.channels // own.groups > SHALLOW, {"block_depth": DEEP}),
     ]
-    return [Config(method, tile, BLOCK_ROWS, DEEP)._replace(**change) for matters, change in changes if matters]
+    return [Config(method, tile, BLOCK_ROWS, SHALLOW)._replace(**change) for matters, change in changes if matters]
 
 
 def _gains_from_winograd(own: Geometry) -> bool:

@@ -10,7 +10,9 @@ constexpr int64_t MIN_BOX_ROWS = 96;      // under this, fetching the weight aga
 
 struct Blocking {
     int64_t rows;   // the most pixels of one phase in a box
-    int64_t depth;  // terms summed in registers. Adding up such partial sums also keeps long sums accurate.
+    int64_t depth;  // terms summed in registers, for 64 columns. Such partial sums also keep long sums accurate.
+
+    int64_t depth_of(Panel panel) const { return depth * 64 / panel.width(); }  // so as many bytes of any panel
 };
 
 // With few channels, a tap is too short a loop. Neighbouring pixels are contiguous, so a row of taps becomes one.
@@ -28,7 +30,8 @@ class DirectWorker {
     const Filters filters;
     const Geometry geometry = filters.geometry;
     const Boxes boxes;
-    const int64_t block_depth, joined = joins_taps(geometry) ? geometry.axes[2].kernel : 1;
+    const Blocking blocking;
+    const int64_t joined = joins_taps(geometry) ? geometry.axes[2].kernel : 1;
     const int64_t longest[4] = {boxes.longest(0), boxes.longest(1), boxes.longest(2), boxes.longest(3)};
     const int64_t most_rows = rows_of_a_phase();
     Window<T> window;
@@ -37,19 +40,23 @@ class DirectWorker {
     Scratch<int32_t> places{boxes.most_pixels};  // of each pixel in the box, phase by phase
     Scratch<const float*> pointers{most_rows * geometry.taps() / joined};
     Scratch<float> sums{most_rows * PANEL};
-    int64_t current = -1, first_row = 0, pixels = 0;
+    Wishes wishes;
+    int64_t current = -1, first_row = 0, pixels = 0, tasks_done = 0;
+    bool is_new_input = false;
 
   public:
     DirectWorker(Image<T> x, Filters filters, Output<Out> out, Boxes boxes, Blocking blocking, Epilogue epilogue)
-        : filters(filters), boxes(boxes), block_depth(blocking.depth), window(x, geometry, joined > 1, longest),
+        : filters(filters), boxes(boxes), blocking(blocking), window(x, geometry, joined > 1, longest),
           writer(out, geometry.filters, epilogue, boxes.most_pixels) {}
 
     void run(int64_t box, Panel panel) {
+        is_new_input = (box != current || filters.geometry.groups > 1) && !window.is_copied;
         if (box != current) prepare(boxes[current = box]);
         writer.begin(panel);
         for (int64_t phase = 0, count = geometry.phases(); phase < count; phase++)
             if (phases.data[phase].pixels) multiply_phase(phase, panel);
         writer.flush(first_row, pixels);
+        tasks_done++;
     }
 
   private:
@@ -125,9 +132,11 @@ class DirectWorker {
     void multiply_phase(int64_t index, Panel panel) {
         const Phase phase = phases.data[index];
         const int64_t first_tap = filters.first_taps()[index], taps = (filters.first_taps()[index + 1] - first_tap) / joined;
-        const int64_t terms = geometry.depth() * joined, piece_terms = pieces(terms, pieces(terms, block_depth));
+        const int64_t terms = geometry.depth() * joined, block_depth = blocking.depth_of(panel);
+        const int64_t piece_terms = pieces(terms, pieces(terms, block_depth));
         const int64_t piece_taps = taps ? pieces(taps, pieces(taps, most(block_depth / terms, 1))) : 1;
         const float* w = filters.weights(panel) + first_tap * geometry.depth() * panel.width();
+        const bool is_cold = !DEPTHWISE && filters.is_cold(tasks_done);
         const int32_t* const own = places.data + phase.first_place;
         for (int64_t tap = 0; tap < most(taps, 1); tap += piece_taps) {
             for (int64_t term = 0; term < terms; term += piece_terms) {
@@ -136,12 +145,16 @@ class DirectWorker {
                     panel.first_channel + term, least(piece_terms, terms - term), w, sums.data, tap || term, panel.columns};
                 const bool is_last = tap + piece_taps >= taps && term + piece_terms >= terms;
                 auto before = [&](int first, int rows) {
-                    for (int row = first; is_last && row < first + rows; row++) writer.prefetch(first_row + own[row]);
+                    for (int row = first; is_last && row < first + rows; row++) writer.wish(wishes, first_row + own[row]);
+                    if (!is_new_input || !piece.taps) return;
+                    const float* const* next = piece.pointers + (piece.taps - 1) * piece.tap_stride;  // the others overlap
+                    for (int row = first + rows; row < least(first + 2 * rows, phase.pixels); row++)
+                        wishes.add(next[row] + piece.first, piece.terms * sizeof(float));
                 };
                 auto after = [&](int first, int rows, const float* done) {
                     if (is_last) writer.write(done, own + first, rows, first_row);
                 };
-                multiply_rows(piece, phase.pixels, piece.accumulate || !is_last, before, after);
+                multiply_rows(piece, phase.pixels, piece.accumulate || !is_last, is_cold, wishes, before, after);
                 w += piece.taps * piece.terms * panel.width();
             }
         }

@@ -80,6 +80,9 @@ class Filters {
         return zeros() + zero_count() + padded() * terms() + panel.offset * 16 * transformed_terms();
     }
 
+    // Whether a thread that has run so many tasks must expect its next panel from beyond the L2 cache.
+    bool is_cold(int64_t tasks_done) const { return tasks_done < panels() || padded() * terms() * sizeof(float) > 256 << 10; }
+
     int64_t bytes() const {
         const int64_t steps = terms() + (geometry.suits_winograd() ? 16 * transformed_terms() : 0);
         return header_bytes() + (zero_count() + padded() * steps) * sizeof(float);

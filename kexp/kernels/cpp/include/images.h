@@ -64,10 +64,10 @@ template <class T>
 class Window {
     const Image<T> x;
     const Geometry geometry;
-    const bool is_padded, is_copied;
-    Scratch<float> copy;
+    const bool is_padded;
 
   public:
+    const bool is_copied;
     const float* data;  // of the first pixel of `held`
     Box held;           // any other pixel is padding
     int64_t stride[4];
@@ -103,6 +103,8 @@ class Window {
     }
 
   private:
+    Scratch<float> copy;
+
     int64_t room(const int64_t* longest) const {
         int64_t floats = longest[0] * geometry.channels;
         for (int axis = 1; axis < 4; axis++) {
@@ -200,10 +202,10 @@ class Writer {
         }
     }
 
-    // Asks for the memory that `write` will touch for this pixel.
-    KEXP_INLINE void prefetch(int64_t row) const {
-        epilogue.prefetch(row, panel.column, panel.columns);
-        if (!out.is_channels_first) prefetch_row(out.data + row * filters + panel.column, panel.columns);
+    // Wishes for the memory that `write` will touch for this pixel.
+    KEXP_INLINE void wish(Wishes& wishes, int64_t row) const {
+        epilogue.wish(wishes, row, panel.column);
+        if (!out.is_channels_first) wishes.add(out.data + row * filters + panel.column, 1);
     }
 
     // For `count` pixels with consecutive flat indices and slots.

@@ -23,7 +23,8 @@ class WinogradWorker {
     const Geometry geometry = filters.geometry;
     const Output<Out> out;
     const Boxes boxes;
-    const int64_t block_depth, terms = filters.transformed_terms();
+    const Blocking blocking;
+    const int64_t terms = filters.transformed_terms();
     const int64_t longest[4] = {boxes.longest(0), boxes.longest(1), 2 * boxes.longest(2), 2 * boxes.longest(3)};
     // The odd line keeps a tile's 16 points out of each other's cache sets.
     const int64_t tile_stride = round_up(terms, LANES), point_stride = boxes.most_pixels * tile_stride + 16;
@@ -34,12 +35,13 @@ class WinogradWorker {
     Scratch<float> points{16 * point_stride}, sums{16 * sums_stride}, lines{2 * longest[3] * PANEL};
     Scratch<const float*> pointers{boxes.most_pixels};
     Scratch<int32_t> places{longest[3]};
-    int64_t current = -1;
+    Wishes wishes;
+    int64_t current = -1, tasks_done = 0;
     Box tiles, box;
 
   public:
     WinogradWorker(Image<T> x, Filters filters, Output<Out> out, Boxes boxes, Blocking blocking, Epilogue epilogue, bool& is_finite)
-        : filters(filters), out(out), boxes(boxes), block_depth(blocking.depth), is_finite(is_finite),
+        : filters(filters), out(out), boxes(boxes), blocking(blocking), is_finite(is_finite),
           window(x, geometry, false, longest), writer(out, geometry.filters, epilogue, 4 * boxes.most_pixels) {
         for (int64_t tile = 0; tile < boxes.most_pixels; tile++) pointers.data[tile] = points.data + tile * tile_stride;
         for (int32_t place = 0; place < longest[3]; place++) places.data[place] = place;
@@ -48,13 +50,14 @@ class WinogradWorker {
     void run(int64_t index, Panel panel) {
         if (index != current) prepare(boxes[current = index]);
         writer.begin(panel);
-        const int64_t piece_terms = pieces(terms, pieces(terms, block_depth));
+        const int64_t piece_terms = pieces(terms, pieces(terms, blocking.depth_of(panel)));
+        const bool is_cold = filters.is_cold(tasks_done++);
         const float* w = filters.transformed(panel);
         for (int point = 0; point < 16; point++) {
             for (int64_t term = 0; term < terms; term += piece_terms) {
                 const IndirectTile piece{pointers.data, 1, 1, point * point_stride + term, least(piece_terms, terms - term),
                                          w, sums.data + point * sums_stride, term > 0, panel.columns};
-                multiply_rows(piece, tiles.pixels(), true, [](int, int) {}, [](int, int, const float*) {});
+                multiply_rows(piece, tiles.pixels(), true, is_cold, wishes, [](int, int) {}, [](int, int, const float*) {});
                 w += piece.terms * panel.width();
             }
         }
@@ -114,7 +117,8 @@ class WinogradWorker {
             const int64_t at[4] = {n, d, h, box.first[3]}, row = flat_index(at, out.size);
             const bool has_lower = h + 1 < box.end(2);
             for (int64_t w = 0; w < count; w += 2, tile++) {
-                KEXP_UNROLL for (int i = 0; i < 4; i++) writer.prefetch(row + w + i % 2 + i / 2 * out.size[3]);
+                KEXP_UNROLL for (int i = 0; i < 4; i++) writer.wish(wishes, row + w + i % 2 + i / 2 * out.size[3]);
+                wishes.fetch_from(0);
                 for (int64_t column = 0; column < width; column += LANES) {
                     vec m[16];
                     KEXP_UNROLL for (int i = 0; i < 16; i++) m[i] = load(sums.data + i * stride + tile * width + column);
