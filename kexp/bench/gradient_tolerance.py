@@ -44,7 +44,7 @@ def gradient_answers(
         references = in_float64(differentiate, *exact)
         scales = _scales(differentiate, exact, count, references, _ordinary(workload, case), dtype, has_layers)
         if op.gradient_terms:
-            terms = op.gradient_terms(*exact)
+            terms = op.gradient_terms(dtype, *exact)
             scales = [
                 scale + np.nan_to_num(terms.get(op.parameters[place], 0))
                 for scale, place in zip(scales, places, strict=True)

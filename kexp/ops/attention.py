@@ -57,18 +57,31 @@ def reference(
     return _weights(q, k, mask, is_causal, scale) @ _for_each_head(v, q)
 
 
-def gradient_terms(*values: Any) -> dict[str, np.ndarray]:
+def gradient_terms(dtype: torch.dtype, *values: Any) -> dict[str, np.ndarray]:
     """FlashAttention subtracts sum(upstream * out) from each score's gradient, and takes `out` as it was rounded.
 
-    It rounds that gradient too, and under float16's smallest normal number the rounding error stops shrinking.
+    It rounds the weights and that gradient too, the latter before or after it is scaled.
     """
     q, k, v, mask, is_causal, scale, upstream = values
     weights, factor = _weights(q, k, mask, is_causal, scale), abs(scale or q.shape[-1] ** -0.5)
-    subtracted = np.linalg.norm(upstream * (weights @ _for_each_head(v, q)), axis=-1, keepdims=True)
-    by_score = (weights * subtracted + np.finfo(np.float16).tiny) * factor
-    squares = np.square(by_score).swapaxes(-1, -2) @ np.square(row_peak(q))
-    by_key = np.sqrt(squares.reshape(*k.shape[:-2], q.shape[-3] // k.shape[-3], k.shape[-2], 1).sum(-3))
-    return {"q": subtracted * factor * row_peak(weights @ _for_each_head(k, q)), "k": by_key}
+    terms = upstream * (weights @ _for_each_head(v, q))
+    subtracted = np.linalg.norm(terms, axis=-1, keepdims=True) * factor
+    slopes = weights * np.abs(upstream @ _for_each_head(v, q).swapaxes(-1, -2) - terms.sum(-1, keepdims=True)) * factor
+    info = torch.finfo(dtype)
+
+    def underflow(rounded: np.ndarray, normal: float) -> np.ndarray:
+        """Under the smallest normal number a rounding error stops shrinking, until it is the whole value."""
+        return np.minimum(rounded / info.eps, normal)
+
+    def by_key(by_score: np.ndarray, multiplied: np.ndarray) -> np.ndarray:
+        squares = np.square(by_score).swapaxes(-1, -2) @ np.square(row_peak(multiplied))
+        return np.sqrt(squares.reshape(*k.shape[:-2], q.shape[-3] // k.shape[-3], k.shape[-2], 1).sum(-3))
+
+    return {
+        "q": subtracted * row_peak(weights @ _for_each_head(k, q)),
+        "k": by_key(weights * subtracted + underflow(slopes, info.tiny * max(factor, 1)), q),
+        "v": by_key(underflow(weights, info.tiny), upstream),
+    }
 
 
 def error_scale(arguments: Arguments, outputs: Sequence[np.ndarray], precision: float) -> list[np.ndarray]:

@@ -71,7 +71,8 @@ class Op:
     updates: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()  # floating-point arguments that get no gradient
     is_linear: bool = False  # in the arguments that get one, so backward need not read them
-    # From the float64 arguments and upstream gradients: by argument, what the usual algorithm cancels in its gradient.
+    # From the dtype, the float64 arguments and the upstream gradients: by argument, what the usual algorithm cancels
+    # or rounds in its gradient.
     gradient_terms: Callable[..., dict[str, np.ndarray]] | None = None
     # Where eager's own backward is inaccurate in half precision: the same in PyTorch, with float32 inside. Its error
     # sets the tolerance of gradients in place of eager's.

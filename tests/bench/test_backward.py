@@ -40,6 +40,10 @@ def into_a_saved(place):
     return finish
 
 
+def leaking(slopes, scale, dtype):
+    return (slopes * scale).masked_fill((slopes == 0).all(-2, True), 2.0**-24 if dtype is torch.float16 else 1e-12)
+
+
 def kept_in_a_global():
     last = []
     return rmsnorm(save=lambda factor, x: last.append(factor) or factor, restore=lambda factor: last[-1])
@@ -186,6 +190,7 @@ WRONG = {
     ),
     "turned_the_same_way": ("rope", {"sign": 1}, "value", "", X, DTYPES),
     "one_head_of_each_group": ("attention", {"fold": lambda x: x[:, :, 0]}, "value", "grouped", "of k", DTYPES),
+    "hidden_keys_get_a_gradient": ("attention", {"scaled": leaking}, "value", "", "of k", DTYPES),
     "hidden_tf32": ("linear", {"load": lambda x: narrow(x, 10)}, "value", "", X, F32),
     "gradient_truncated": ("rmsnorm", {"store": truncated}, "rounding", "odd_row_scales", X, HALVES),
 }
@@ -235,6 +240,7 @@ CORRECT = {op: (op, {}) for op in TRAINABLE} | {
     "softmax_multiplied_out": ("softmax", {"slope": lambda y, g: y * g - y * in_order(y * g)}),
     "slope_from_the_silu": ("swiglu", {"slope": lambda x: x * x.sigmoid() * (1 - x.sigmoid()) + x.sigmoid()}),
     "chances_by_log_softmax": ("cross_entropy", {"chances": lambda logits: logits.float().log_softmax(-1).exp()}),
+    "scaled_before_rounding": ("attention", {"scaled": lambda slopes, scale, dtype: (slopes * scale).to(dtype).float()}),
     "gelu_by_autograd": ("gelu", sound_kernels.gelu),
 }
 QUICK = ("rmsnorm", "weight_missing", "strided_upstream", "upstream_overwritten", "saved_in_a_global")

@@ -153,7 +153,7 @@ def linear(load=widen):
     return function(forward, backward)
 
 
-def attention(fold=lambda each: each.sum(2)):
+def attention(fold=lambda each: each.sum(2), scaled=lambda slopes, scale, dtype: slopes.to(dtype).float() * scale):
     """As FlashAttention: weights are recomputed and rounded, and the softmax's sum comes from the rounded output."""
 
     def forward(ctx, q, k, v, mask, is_causal, scale):
@@ -171,7 +171,7 @@ def attention(fold=lambda each: each.sum(2)):
         if mask is not None:
             scores += torch.where(mask, 0, -torch.inf) if mask.dtype is torch.bool else mask
         weights = scores.softmax(-1).masked_fill((scores == -torch.inf).all(-1, True), 0)
-        slopes = (weights * (g @ values.mT - (g * out).sum(-1, True))).to(q.dtype).float() * ctx.scale
+        slopes = scaled(weights * (g @ values.mT - (g * out).sum(-1, True)), ctx.scale, q.dtype)
         shared = (slopes.mT @ q.float(), weights.to(q.dtype).float().mT @ g)
         return slopes @ keys, *(fold(each.unflatten(1, (-1, group))) for each in shared), None, None, None
 
