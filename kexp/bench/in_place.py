@@ -18,12 +18,19 @@ def as_function(op: Op, kernel: Kernel) -> Kernel:
         before = [x.clone() for x in updated]
         if (result := kernel(*arguments)) is NotImplemented:
             return result
-        found = tuple(x.clone() if type(x) is torch.Tensor else x for x in (*as_tuple(result), *updated))
+        undone = {x.untyped_storage().data_ptr() for x in updated}
+        found = tuple(x.clone() if _is_in(x, undone) else x for x in (*as_tuple(result), *updated))
         for x, values in zip(updated, before, strict=True):
             x.data.copy_(values)
         return found
 
     return call
+
+
+def _is_in(output: Any, storages: set[int]) -> bool:
+    """Any other output is not copied, or the checks for reused and shared memory would see only the copy."""
+    is_plain = type(output) is torch.Tensor and output.layout is torch.strided
+    return is_plain and output.untyped_storage().data_ptr() in storages
 
 
 def as_update(op: Op, function: Kernel) -> Kernel:

@@ -221,6 +221,13 @@ def packing(context: WorkerContext, workload: Workload, candidate: Candidate) ->
     return packed.report(filter(torch.is_tensor, arguments))
 
 
+def written_back(context: WorkerContext, workload: Workload, candidate: Candidate) -> str | None:
+    """The argument of an in-place op that a user's kernel leaves for its wrapper to update, if there is one."""
+    kernel = context.load(workload, candidate, guarded=False)
+    kernel(*context.timer(workload, 0).inputs(random.Random(0)).last)
+    return getattr(kernel, "written_back", None)
+
+
 def timer_overhead_ns(context: WorkerContext, workload: Workload) -> float:
     return context.timer(workload, 0).overhead_ns()
 

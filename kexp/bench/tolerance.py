@@ -27,6 +27,7 @@ ULPS = 4
 FLOAT32_ULP = torch.finfo(torch.float32).eps
 MAX_LOOP_ULPS = 2**15  # 0.4%; a loop that loses more is too long for one accumulator
 CHUNK = 1 << 17  # elements compared at a time, so that the float64 temporaries stay in cache
+NO_UPDATES = 'put KEXP = {"in_place": []} in its file'
 
 
 class Wrong(Exception):
@@ -68,10 +69,11 @@ class Answer:
         value, wanted, eager = (float(tensor[index]) for tensor in (got, self.reference, self.eager))
         within = f" within {float(self.allowed.expand(got.shape)[index]):.2g}" if math.isfinite(wanted) else ""
         off = f", off by {abs(eager - wanted):.2g}" if math.isfinite(eager - wanted) else ""
+        way_out = f". If updating {self.updated} is not the problem's purpose, {NO_UPDATES}" if self.updated else ""
         raise Wrong(
             "value" if math.isfinite(value) and math.isfinite(wanted) else "non_finite",
             f"{label}{list(index)} is {value:.9g}, wanted {wanted:.9g}{within}; eager gives {eager:.9g}{off} "
-            f"({int((used > 1).sum())} of {got.numel()} elements are wrong)",
+            f"({int((used > 1).sum())} of {got.numel()} elements are wrong){way_out}",
         )
 
     def _budget_used(self, got: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -70,6 +70,7 @@ class Op:
     # The arguments that a kernel must update in place. `baseline` and `reference` return their new values last.
     updates: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()  # floating-point arguments that get no gradient
+    is_for_inference: bool = False  # it rounds its arguments, so autograd's gradient is not one to train with
     is_linear: bool = False  # in the arguments that get one, so backward need not read them
     # From the dtype, the float64 arguments and the upstream gradients: by argument, what the usual algorithm cancels
     # or rounds in its gradient.
@@ -106,6 +107,7 @@ def on_rounded_arguments(exact: Op, rounded: Callable[..., Arguments], per_lane:
     return replace(
         exact,
         counts=counts,
+        is_for_inference=True,
         reference=lambda *arguments: exact.reference(*rounded(*arguments)),
         scale=lambda arguments, *rest: exact.scale(rounded(*arguments), *rest),
     )

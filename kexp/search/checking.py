@@ -1,6 +1,7 @@
 """The steps that `check` and `optimize` share: the validator's test of itself, and a candidate's peak memory."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 
 from kexp import ops
 from kexp.bench import jobs
@@ -15,6 +16,19 @@ SLACK_BYTES = 4096  # so that a scalar or a padded tail does not count as a rise
 def blind_spots(bench: Bench, workload: Workload, seed: int) -> Iterator[Note]:
     for text in bench.run(jobs.blind_spots, workload, seed):
         yield Note(text)
+
+
+def write_back_notes(bench: Bench, workload: Workload, candidate: Candidate) -> Iterator[Note]:
+    """For a valid candidate. Its author may call it outside any bundle, where nothing makes the update for it."""
+    if candidate.family != "file" or not ops.load(workload.op).updates:
+        return
+    with suppress(JobFailed):  # the next call of it fails too, and is reported
+        if name := bench.run(jobs.written_back, workload, candidate):
+            yield Note(
+                f"{candidate.name} returns a new tensor, while the problem updates {name} in place. kexp copies that "
+                f"tensor into {name}, in a bundle too, and times the copy. Your own callers would need to do the same."
+            )
+    bench.retire()
 
 
 def memory_rise(candidate_bytes: int, eager_bytes: int) -> float:
@@ -69,6 +83,7 @@ def check_candidates(
         trial = bench.validate(workload, candidate, seed, case)
         yield trial
         if trial.status == "valid" and case is None:
+            yield from write_back_notes(bench, workload, candidate)
             peaks = yield from _peaks(bench, workload, candidate)
             if peaks and memory_rise(*peaks):
                 yield Note(f"{memory_note(workload, candidate, *peaks)}.")

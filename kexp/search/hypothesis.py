@@ -86,7 +86,7 @@ def _cause(result: ShapeResult, model: CostModel, faults_per_call: float) -> tup
         return cost.limit, f"{took} It is near its limit, {cost.limit}, so the prediction was out of reach."
     if faults_per_call >= 1:
         return "allocation", f"{took} It has {faults_per_call:.0f} page faults in each call."
-    if cost.limit == "dispatch" or time_ns - cost.total_ns < cost.dispatch:
+    if time_ns - cost.total_ns < cost.dispatch * (10 if cost.limit == "dispatch" else 1):
         return "dispatch", f"{took} The excess is of the order of a call from Python, {duration(cost.dispatch)}."
     if (peak := result.peak_bytes["candidate"]) > RANGE * model.work.bytes_written:
         return "memory", f"{took} It allocates {peak:,} bytes for {model.work.bytes_written:,} of output."

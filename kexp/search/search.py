@@ -159,6 +159,7 @@ class ShapeSearch:
             yield trial
             if trial.status == "valid":
                 valid.append(candidate)
+                yield from checking.write_back_notes(self.bench, self.workload, candidate)
         return valid
 
     def decide(

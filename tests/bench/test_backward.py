@@ -240,7 +240,10 @@ CORRECT = {op: (op, {}) for op in TRAINABLE} | {
     "softmax_multiplied_out": ("softmax", {"slope": lambda y, g: y * g - y * in_order(y * g)}),
     "slope_from_the_silu": ("swiglu", {"slope": lambda x: x * x.sigmoid() * (1 - x.sigmoid()) + x.sigmoid()}),
     "chances_by_log_softmax": ("cross_entropy", {"chances": lambda logits: logits.float().log_softmax(-1).exp()}),
-    "scaled_before_rounding": ("attention", {"scaled": lambda slopes, scale, dtype: (slopes * scale).to(dtype).float()}),
+    "scaled_before_rounding": (
+        "attention",
+        {"scaled": lambda slopes, scale, dtype: (slopes * scale).to(dtype).float()},
+    ),
     "gelu_by_autograd": ("gelu", sound_kernels.gelu),
 }
 QUICK = ("rmsnorm", "weight_missing", "strided_upstream", "upstream_overwritten", "saved_in_a_global")

@@ -1,5 +1,6 @@
 // The least that a CPU build of torch needs to make `cuda` tensors: an allocator, a device guard and `empty`.
 #include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/FakeGuardImpl.h>
 #include <torch/library.h>
 
@@ -59,6 +60,15 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Type type
   return at::detail::empty_strided_generic(size, stride, &allocator, keys, c10::dtype_or_default(type));
 }
 
+// Autograd's engine asks these for the accelerator. torch has made its own by now, so they are built over those.
+struct Hooks : at::CUDAHooksInterface {
+  static inline int running = 0;  // backward passes, which may nest
+  bool isBuilt() const override { return running; }
+  bool hasPrimaryContext(at::DeviceIndex index) const override { return index == 0; }
+};
+static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
+auto* hooks = new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
+
 }  // namespace
 
 C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::FakeGuardImpl<c10::kCUDA>)
@@ -80,6 +90,7 @@ long card_block(char* address) {
   return address < start + block.bytes ? block.serial : 0;
 }
 
+void card_add_backward(int change) { Hooks::running += change; }
 void card_use_pool(long pool) { current_pool = pool; }
 
 // A replay has not run yet, so what its capture computed must not be there to read.

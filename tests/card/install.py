@@ -33,6 +33,7 @@ def install():
     torch.cuda.memory._cuda_endAllocateToPool = lambda device, pool: graphs.unended.remove(pool[1])
     torch.UntypedStorage.clone = _clone_storage
     torch.compile = _compile
+    torch.autograd._engine_run_backward = _run_backward
     nvml.register()
     if not card.python_headers:
         paths = sysconfig.get_paths
@@ -73,6 +74,16 @@ def _create_stream(address):
 
 def _clone_storage(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
+def _run_backward(*args, **kwargs):
+    """On the calling thread, which is how it gets the stream of the forward pass."""
+    memory.card_add_backward(1)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.graph._engine_run_backward(*args, **kwargs)
+    finally:
+        memory.card_add_backward(-1)
 
 
 def _compile(function, *, mode=None, options=None, **rest):

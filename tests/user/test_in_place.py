@@ -43,8 +43,8 @@ def workload_of(folder, write="cache[slots] = key", result="cache", top=""):
     return Workload(OpSpec("file", problem=problem_source(folder / "problem.py", {})), (64, 16))
 
 
-def candidate(folder, workload, result):
-    (folder / "k.py").write_text(f"KEXP = {{'in_place': ['cache']}}\ndef kernel(cache, key, slots): return {result}")
+def candidate(folder, workload, result, top="KEXP = {'in_place': ['cache']}"):
+    (folder / "k.py").write_text(f"{top}\ndef kernel(cache, key, slots): return {result}")
     return kernels.propose(str(folder / "k.py"), workload)[0]
 
 
@@ -60,6 +60,32 @@ def candidate(folder, workload, result):
 def test_a_kernel_must_make_the_update_and_no_other_write(tmp_path, result, reason):
     validator = Validator(workload := workload_of(tmp_path), devices.make(DeviceSpec()))
     assert reason in validator.validate(stored_entry(candidate(tmp_path, workload, result))).reason
+
+
+@pytest.mark.parametrize(
+    ("returned", "result", "reason", "written_back"),
+    [
+        ("cache", RIGHT, "passed", None),
+        ("cache", "cache.index_copy(0, slots, key)", "passed", "cache"),
+        ("key * 2, cache", "key * 2, cache.index_copy(0, slots, key)", "passed", "cache"),
+        ("cache", "cache.index_copy(0, slots, key)[:1]", "its output has shape", None),
+        ("cache", "cache.index_add(0, slots, key)", "elements are wrong", "cache"),
+        ("key * 2", "key * 2", 'KEXP = {"in_place": []}', None),
+    ],
+)
+def test_new_values_that_a_kernel_returns_are_written_back(tmp_path, returned, result, reason, written_back):
+    validator = Validator(workload := workload_of(tmp_path, result=returned), devices.make(DeviceSpec()))
+    kernel = stored_entry(candidate(tmp_path, workload, result, top=""))
+    assert reason in validator.validate(kernel).reason
+    assert getattr(kernel, "written_back", None) == written_back
+
+
+def test_an_in_place_op_may_not_reuse_its_other_outputs(tmp_path):
+    validator = Validator(workload := workload_of(tmp_path, result="key * 2"), devices.make(DeviceSpec()))
+    reusing = candidate(
+        tmp_path, workload, f"({RIGHT}, OUT.copy_(key * 2))[1]", "import torch\nOUT = torch.empty(8, 16)"
+    )
+    assert validator.validate(stored_entry(reusing)).failure.kind == "reused_output"
 
 
 def test_the_validators_own_mutants_fail(tmp_path):

@@ -36,6 +36,12 @@ def test_a_gpu_gets_a_larger_batch_unless_a_shape_is_given(monkeypatch, asked, r
     assert plan("device=cuda", *asked).workloads[0].shape == (rows, 768)
 
 
+@pytest.mark.parametrize("name", ["linear_int8", "linear_bfloat16"])
+def test_an_op_that_rounds_its_arguments_does_not_train(name):
+    with pytest.raises(KexpError, match="does not take backward=true"):
+        plan(f"op={name}", "backward=true")
+
+
 @pytest.mark.parametrize("name", GATES)
 def test_every_gate_takes_the_shared_keys(name):
     gate = plan(f"gate={name}", "gate.threshold=0.05").gate

@@ -15,6 +15,20 @@ HEADER = """from pathlib import Path
 from kexp.runtime.imports import import_local
 """
 
+# For a kernel that returns an updated argument's new values. Any other kind of result is left for the validator.
+WRITE_BACK = """
+
+def _written_back(result, *updates):
+    outputs = list(result) if isinstance(result, tuple | list) else [result]
+    for place, name, argument in updates:
+        new = outputs[place] if place < len(outputs) else None
+        fits = type(new) is torch.Tensor and (new.shape, new.dtype) == (argument.shape, argument.dtype)
+        if fits and new is not argument:
+            outputs[place] = argument.copy_(new)
+            kernel.written_back = name if new.data_ptr() != argument.data_ptr() else None
+    return tuple(outputs) if isinstance(result, tuple | list) else outputs[0]
+"""
+
 
 class Signature:
     """How a workload's op is called."""
@@ -36,6 +50,14 @@ class Signature:
         self.inputs = [name for name in self.names if name not in self.weights]
         self.in_place = define(problem).in_place if problem else []  # those that its model changes incidentally
         self.updates = op.updates
+        outputs = define(problem).outputs if problem and op.updates else ()
+        # The updated arguments that its model also returns, by their places among its outputs.
+        self.returned = {
+            place: name
+            for name, updated in zip(op.updates, outputs[-len(op.updates) :], strict=True)
+            for place, output in enumerate(outputs[: -len(op.updates)])
+            if output is updated
+        }
 
 
 def entry_source(
@@ -66,10 +88,13 @@ def entry_source(
         for each in dict.fromkeys([*declared.in_place, *signature.in_place])
         if each not in signature.updates
     ]
-    if declared.in_place:
-        body += [f"_result = {call}", f"return ({', '.join(declared.in_place)}) if _result is None else _result"]
-    else:
-        body += [f"return {call}"]
+    result = f"({', '.join(declared.in_place)}) if _result is None else _result" if declared.in_place else "_result"
+    undeclared = {place: name for place, name in signature.returned.items() if name not in declared.in_place}
+    if undeclared:
+        setup = f"import torch\n\n{setup}\n{WRITE_BACK.rstrip()}"
+        updates = ", ".join(f"({place}, {name!r}, {name})" for place, name in undeclared.items())
+        result = f"_result if _result is {next(iter(undeclared.values()))} else _written_back({result}, {updates})"
+    body += [f"return {call}"] if result == "_result" else [f"_result = {call}", f"return {result}"]
     lines = "".join(f"    {line}\n" for line in body)
     return f"{header}\n{setup}\n\n\ndef kernel({', '.join(signature.names)}):\n{lines}"
 

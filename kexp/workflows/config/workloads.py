@@ -52,6 +52,8 @@ def workloads(config: WorkloadConfig) -> list[Workload]:
 def _check_differentiable(workload: Workload, op: Op) -> None:
     if workload.op.name == "fused":
         raise KexpError("A model's kernels are for inference, so op=fused does not take backward=true.")
+    if op.is_for_inference:
+        raise KexpError(f"{op.name} rounds its arguments for inference, so it does not take backward=true.")
     if op.updates:
         raise KexpError(f"The problem updates {op.updates[0]} in place, and backward=true covers no such op.")
     case = ops.timed_case(workload)
