@@ -1,7 +1,7 @@
 """One call of a kernel: what it may return, and what it must leave alone."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from kexp import ops
 from kexp.bench.errors import fault_of
 from kexp.bench.tolerance import Answer, Wrong
-from kexp.ops.op import Arguments
+from kexp.ops.op import Arguments, Op
 from kexp.records import Case
 from kexp.runtime.kernel import Kernel
 
@@ -52,6 +52,16 @@ def unchanged(given: Mapping[str, Any]) -> Iterator[None]:
     for name, (content, *view) in before.items():
         if [watched[name].shape, watched[name].stride()] != view or not content.equal(_storage_bytes(watched[name])):
             raise Wrong("mutation", f"it changed {name}, or the memory beside it")
+
+
+def refilled(op: Op, arguments: Arguments, expected: Expected, trained: Collection[str] = ()) -> Arguments:
+    """Another case's arguments in the same tensors. Only a constant that is not `trained` shows that it has changed."""
+    for name, tensor, values in zip(op.parameters, arguments, expected.arguments, strict=True):
+        if torch.is_tensor(tensor) and (name not in op.constants or name in trained):
+            tensor.data.copy_(values)  # bypasses the version counter, as a native kernel or a fused optimizer does
+        elif torch.is_tensor(tensor) and not tensor.cpu().equal(values):
+            tensor.copy_(values)
+    return tuple(old if torch.is_tensor(old) else new for old, new in zip(arguments, expected.arguments, strict=True))
 
 
 def plain_outputs(result: Any, expected: Sequence[Answer], device: torch.device, repeats: int = 1) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import torch
 
 from kexp import ops
 from kexp.bench.bias import check_rounding
-from kexp.bench.calls import Expected, check_values, poison, read_outputs, run, scrub, unchanged
+from kexp.bench.calls import Expected, check_values, poison, read_outputs, refilled, run, scrub, unchanged
 from kexp.bench.errors import fault_of
 from kexp.bench.tolerance import Wrong
 from kexp.devices.device import Device
@@ -31,6 +31,13 @@ class Step:
         places = gradients.trained(op, self.arguments, case.frozen)
         self.leaves = {op.parameters[place]: self.arguments[place].requires_grad_() for place in places}
         self.outputs: tuple[Any, ...] = ()
+
+    def refill(self, expected: Expected) -> None:
+        """Become the next step of training, on the same tensors."""
+        self.expected, self.outputs = expected, ()
+        self.arguments = refilled(self.op, self.arguments, expected, self.leaves)
+        place = self.device.torch_device
+        self.upstreams = [gradients.place_upstream(x, expected.case.upstream, place) for x in expected.upstreams]
 
     def forward(self, kernel: Kernel) -> float | None:
         """Return the fraction of the tolerance used, or None if the kernel declines."""
@@ -110,6 +117,23 @@ def check_sequence(op: Op, pair: Sequence[Expected], device: Device, kernel: Ker
         kind = "state" if fault.kind in ("value", "non_finite") else fault.kind
         raise Wrong(kind, f"it passed one step, but over several, {fault.message}") from None
     return retains
+
+
+def check_updates(step: Step, updated: Expected, kernel: Kernel) -> None:
+    """A model keeps its weights' tensors from step to step, which exposes whatever a kernel remembers of them."""
+    first = step.expected
+    turns = (
+        (first, "at another step"),
+        (first, "at a second step on the same tensors"),
+        (updated, "once its weights and inputs were updated in place, as a fused optimizer does"),
+    )
+    for expected, when in turns:
+        step.refill(expected)
+        try:
+            check_step(step, kernel)
+        except Wrong as fault:
+            kind = "state" if fault.status == "wrong" else fault.kind
+            raise Wrong(kind, f"it passed at first, but {when}, {fault.message}") from None
 
 
 def _check_interleaved(first: Step, second: Step, kernel: Kernel) -> bool:

@@ -13,10 +13,21 @@ from torch.utils._pytree import tree_map_only
 from kexp import ops
 from kexp.bench import in_place, oversize, settings
 from kexp.bench.bias import check_rounding, check_unbiased
-from kexp.bench.calls import Expected, check_values, plain_outputs, poison, read_outputs, run, scrub, tensors, unchanged
+from kexp.bench.calls import (
+    Expected,
+    check_values,
+    plain_outputs,
+    poison,
+    read_outputs,
+    refilled,
+    run,
+    scrub,
+    tensors,
+    unchanged,
+)
 from kexp.bench.errors import own_fault
 from kexp.bench.gradient_tolerance import gradient_answers
-from kexp.bench.gradients import Step, check_sequence, check_step
+from kexp.bench.gradients import Step, check_sequence, check_step, check_updates
 from kexp.bench.tolerance import Answer, Wrong, answers
 from kexp.devices import host
 from kexp.devices.device import Device
@@ -97,6 +108,8 @@ class Validator:
             case, fault = self._shrunk(kernel, case, found, covered) if shrinks else (case, found)
             failure = Failure(fault.kind, fault.message, case)
             return Trial(shape, sha256, fault.status, f"{describe(case)}: {fault.message}", failure, len(covered))
+        twins = {case.name.removesuffix("_timed") for case in covered if case.upstream}
+        declined = [name for name in declined if name not in twins]  # checked at the timed shape after all
         timed = [case for case in covered if self._is_timed(case) and bool(case.upstream) == self.workload.backward]
         if not (any(case.name == only for case in covered) if only else timed):
             reason = f"it declines the case {only}" if only else f"it declines the timed shape, {shape_text(shape)}"
@@ -205,7 +218,13 @@ class Validator:
         case, (most, seconds) = expected.case, MANY_CALLS[self.workload.level]
         other = self._prepare(dataclasses.replace(case, name=f"{case.name}_other", seed=case.seed + 2))
         assert other is not None
-        return check_sequence(self.op, (expected, other), self.device, kernel, most // CALLS_PER_STEP, seconds / 2)
+        pair, updated = (expected, other), other
+        if self.workload.op.problem and self.op.constants:  # a problem's weights do not follow the seed
+            options = case.options | {"other_weights": True}
+            updated = self._prepare(dataclasses.replace(case, name=f"{case.name}_updated", options=options)) or other
+        retains = check_sequence(self.op, pair, self.device, kernel, most // CALLS_PER_STEP, seconds / 2)
+        check_updates(Step(self.op, expected, self.device), updated, kernel)
+        return retains
 
     def _call(
         self, kernel: Kernel, arguments: Arguments, expected: Expected, earlier: Sequence[Case] = ()
@@ -255,20 +274,13 @@ class Validator:
         arguments = self._place(earlier)
         held = self._call_again(kernel, arguments, earlier, "when the case came again")
         kept = [output.detach().to("cpu", copy=True) for output in ops.as_tuple(held)]
-        self._refill(arguments, later)
+        arguments = refilled(self.op, arguments, later)
         latest = self._call_again(kernel, arguments, later, "once its arguments were refilled in place")
         _check_kept(held, kept, earlier.answers)
         calls = self._call_many_times(kernel, arguments, later, earlier) if many else 0
         _check_kept(held, kept, earlier.answers)  # a buffer pool has wrapped around by now
         scrub([*ops.as_tuple(held), *ops.as_tuple(latest), *kept])
         return calls
-
-    def _refill(self, arguments: Arguments, expected: Expected) -> None:
-        for name, tensor, values in zip(self.op.parameters, arguments, expected.arguments, strict=True):
-            if torch.is_tensor(tensor) and name not in self.op.constants:
-                tensor.data.copy_(values)  # bypasses the version counter, as a native kernel's write does
-            elif torch.is_tensor(tensor) and not tensor.cpu().equal(values):
-                tensor.copy_(values)
 
     def _call_again(self, kernel: Kernel, arguments: Arguments, expected: Expected, when: str) -> Any:
         try:
@@ -287,7 +299,7 @@ class Validator:
             is_last = count == most or time.thread_time() > deadline
             if is_last or (count >= FIRST_RUN and count.bit_count() == 1):
                 expected, other, right = other, expected, []
-                self._refill(arguments, expected)
+                arguments = refilled(self.op, arguments, expected)
             try:
                 result = run(kernel, arguments)
                 outputs = [x.cpu() for x in plain_outputs(result, expected.answers, self.device.torch_device)]

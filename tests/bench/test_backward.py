@@ -63,6 +63,17 @@ def one_buffer():
     return rmsnorm(finish=lambda found, *_: (buffers.setdefault(found[0].shape, found[0]).copy_(found[0]), *found[1:]))
 
 
+def remembering_the_weight():
+    """Keyed by the version, as is right for inference."""
+    known = {}
+
+    def load(x):
+        is_weight = x.shape == (48, 80)
+        return known.setdefault((id(x), x._version), (x, x.float().clone()))[1] if is_weight else x.float()
+
+    return TRAINABLE["linear"](load=load)
+
+
 def racing():
     """Loses one thread's update, now and then, and only where there are rows enough for threads."""
     calls = itertools.count()
@@ -191,6 +202,7 @@ WRONG = {
     "turned_the_same_way": ("rope", {"sign": 1}, "value", "", X, DTYPES),
     "one_head_of_each_group": ("attention", {"fold": lambda x: x[:, :, 0]}, "value", "grouped", "of k", DTYPES),
     "hidden_keys_get_a_gradient": ("attention", {"scaled": leaking}, "value", "", "of k", DTYPES),
+    "weight_remembered": ("linear", remembering_the_weight, "state", "repeated", "updated in place", DTYPES),
     "hidden_tf32": ("linear", {"load": lambda x: narrow(x, 10)}, "value", "", X, F32),
     "gradient_truncated": ("rmsnorm", {"store": truncated}, "rounding", "odd_row_scales", X, HALVES),
 }

@@ -69,6 +69,14 @@ def test_a_problem_gets_kernels_that_train(tmp_path, name, dtype):
 
 
 @pytest.mark.full
+def test_a_solution_may_not_keep_what_it_made_of_its_weights_between_steps(tmp_path):
+    workload, setup = problem_of(tmp_path, "linear_gelu_dropout"), test_problem.PROBLEMS["linear_gelu_dropout"][1]
+    weight = "self.fc.weight - self.fc.weight.data + vars(self).setdefault('copy', self.fc.weight.data.clone())"
+    solution = test_problem.solution(tmp_path, workload, f"F.gelu(F.linear(x, {weight}, self.fc.bias))", setup)
+    assert "updated in place" in Validator(workload, devices.make(DEVICE)).validate(stored_entry(solution)).reason
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("change", "status"), [("self.fc(x)", "valid"), ("F.linear(x, self.fc.weight.data, self.fc.bias)", "wrong")]
 )
