@@ -41,6 +41,7 @@ class DirectWorker {
     Scratch<const float*> pointers{most_rows * geometry.taps() / joined};
     Scratch<float> sums{most_rows * PANEL};
     Wishes wishes;
+    Backlog next_input, own_output;
     int64_t current = -1, first_row = 0, pixels = 0, tasks_done = 0;
     bool is_new_input = false;
 
@@ -51,8 +52,12 @@ class DirectWorker {
 
     void run(int64_t box, Panel panel) {
         is_new_input = (box != current || filters.geometry.groups > 1) && !window.is_copied;
-        if (box != current) prepare(boxes[current = box]);
+        if (box != current) {
+            prepare(boxes[current = box]);
+            next_input = window.backlog(boxes[least(box + 1, boxes.count - 1)], pixels * filters.panels());
+        }
         writer.begin(panel);
+        own_output = writer.backlog(first_row, pixels, pixels);
         for (int64_t phase = 0, count = geometry.phases(); phase < count; phase++)
             if (phases.data[phase].pixels) multiply_phase(phase, panel);
         writer.flush(first_row, pixels);
@@ -146,6 +151,7 @@ class DirectWorker {
                 const bool is_last = tap + piece_taps >= taps && term + piece_terms >= terms;
                 auto before = [&](int first, int rows) {
                     for (int row = first; is_last && row < first + rows; row++) writer.wish(wishes, first_row + own[row]);
+                    if (is_last) own_output.advance(wishes, rows), next_input.advance(wishes, rows);
                     if (!is_new_input || !piece.taps) return;
                     const float* const* next = piece.pointers + (piece.taps - 1) * piece.tap_stride;  // the others overlap
                     for (int row = first + rows; row < least(first + 2 * rows, phase.pixels); row++)

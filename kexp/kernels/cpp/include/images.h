@@ -84,15 +84,18 @@ class Window {
     bool holds(int axis, int64_t index) const { return uint64_t(index - held.first[axis]) < uint64_t(held.count[axis]); }
     int64_t offset(int axis, int64_t index) const { return (index - held.first[axis]) * stride[axis]; }
 
+    // What the copy for a later box will read and earlier ones did not: roughly, the deepest plane under it.
+    Backlog backlog(Box box, int64_t rows) const {
+        const Box read = under(box, false);
+        if (!is_copied || x.stride[3] != 1 || !read.pixels()) return {};
+        const T* start = x.data + read.first[0] * x.stride[0] + (read.end(1) - 1) * x.stride[1] + read.first[2] * x.stride[2];
+        const int64_t length = read.count[3] * (read.count[3] == x.stride[2] ? read.count[2] : 1), size = sizeof(T);
+        return {start + read.first[3], geometry.channels, x.channel_stride * size, length * size, rows};
+    }
+
     void move_under(Box box) {
         if (!is_copied) return;
-        held = box, data = copy.data;
-        for (int axis = 1; axis < 4; axis++) {
-            const Axis along = geometry.axes[axis - 1];
-            int64_t first = along.first_source(box.first[axis]), end = along.last_source(box.end(axis) - 1) + 1;
-            if (axis < 3 || !is_padded) first = most(first, 0), end = least(end, x.size[axis]);
-            held.first[axis] = first, held.count[axis] = most(end - first, 0);
-        }
+        held = under(box, is_padded), data = copy.data;
         stride[3] = geometry.channels;
         for (int axis = 2; axis >= 0; axis--) stride[axis] = stride[axis + 1] * held.count[axis + 1];
         float* to = copy.data;
@@ -104,6 +107,16 @@ class Window {
 
   private:
     Scratch<float> copy;
+
+    Box under(Box box, bool with_padding) const {
+        for (int axis = 1; axis < 4; axis++) {
+            const Axis along = geometry.axes[axis - 1];
+            int64_t first = along.first_source(box.first[axis]), end = along.last_source(box.end(axis) - 1) + 1;
+            if (axis < 3 || !with_padding) first = most(first, 0), end = least(end, x.size[axis]);
+            box.first[axis] = first, box.count[axis] = most(end - first, 0);
+        }
+        return box;
+    }
 
     int64_t room(const int64_t* longest) const {
         int64_t floats = longest[0] * geometry.channels;
@@ -168,6 +181,8 @@ class Writer {
     Panel panel;
     typename Epilogue::Columns columns[TILE_VECTORS];
 
+    Out* corner(int64_t row) const { return out.data + (row / out.plane() * filters + panel.column) * out.plane() + row % out.plane(); }
+
   public:
     Writer(Output<Out> out, int64_t filters, Epilogue epilogue, int64_t most_pixels)
         : out(out), filters(filters), epilogue(epilogue), slots(out.is_channels_first ? most_pixels * PANEL : 0) {}
@@ -208,20 +223,27 @@ class Writer {
         if (!out.is_channels_first) wishes.add(out.data + row * filters + panel.column, 1);
     }
 
+    // What `flush` will write.
+    Backlog backlog(int64_t row, int64_t count, int64_t rows) const {
+        if (!out.is_channels_first) return {};
+        const int64_t plane = out.plane(), size = sizeof(Out);
+        return {corner(row), panel.columns, plane * size, least(count, plane - row % plane) * size, rows};
+    }
+
     // For `count` pixels with consecutive flat indices and slots.
     __attribute__((noinline))
     void flush(int64_t row, int64_t count, int64_t slot = 0) const {
         const int64_t plane = out.plane(), width = panel.width();
         for (int64_t pixels; out.is_channels_first && count; row += pixels, slot += pixels, count -= pixels) {
             pixels = least(count, plane - row % plane);
-            Out* const corner = out.data + (row / plane * filters + panel.column) * plane + row % plane;
+            Out* const to = corner(row);
             for (int column = 0; column < panel.columns; column += LANES) {
                 const int channels = panel.columns - column;
                 for (int64_t pixel = 0; pixel < pixels; pixel += LANES) {
                     vec square[LANES];
                     load_transposed(square, slots.data + (slot + pixel) * width + column, width, pixels - pixel, LANES);
                     KEXP_UNROLL for (int i = 0; i < LANES; i++)
-                        if (i < channels) store(corner + (column + i) * plane + pixel, square[i], least(pixels - pixel, LANES));
+                        if (i < channels) store(to + (column + i) * plane + pixel, square[i], least(pixels - pixel, LANES));
                 }
             }
         }

@@ -32,6 +32,21 @@ class Wishes {
     }
 };
 
+// Runs of memory at even distances, such as a part of each channel's plane. They are wished for little by little, in
+// step with the `rows` of work that must be done before they are needed.
+struct Backlog {
+    const void* start = nullptr;
+    int64_t runs = 0, stride = 0, bytes = 0, rows = 1;
+    int64_t run = 0, offset = 0, credit = 0;
+
+    KEXP_INLINE void advance(Wishes& wishes, int rows_done) {
+        for (credit += rows_done * runs * bytes; credit > 0 && run < runs; credit -= rows * Wishes::PIECE) {
+            wishes.add(static_cast<const char*>(start) + run * stride + offset, 1);
+            if ((offset += Wishes::PIECE) >= bytes) credit += rows * (offset - bytes), offset = 0, run++;
+        }
+    }
+};
+
 // sums[row][column] (+)= the sum over taps and terms of pointers[tap * tap_stride + row][first + term] * w[step][column].
 // Rows of `sums` and steps of `w` are as wide as the tile. Depthwise, a tap has one step, and column c reads `first + c`.
 struct IndirectTile {

@@ -36,6 +36,7 @@ class WinogradWorker {
     Scratch<const float*> pointers{boxes.most_pixels};
     Scratch<int32_t> places{longest[3]};
     Wishes wishes;
+    Backlog next_input;
     int64_t current = -1, tasks_done = 0;
     Box tiles, box;
 
@@ -48,8 +49,12 @@ class WinogradWorker {
     }
 
     void run(int64_t index, Panel panel) {
-        if (index != current) prepare(boxes[current = index]);
+        if (index != current) {
+            prepare(boxes[current = index]);
+            next_input = window.backlog(in_pixels(boxes[least(index + 1, boxes.count - 1)]), 16 * tiles.pixels() * filters.panels());
+        }
         writer.begin(panel);
+        Backlog own_output = writer.backlog(flat_index(box.first, out.size), box.pixels(), 16 * tiles.pixels());
         const int64_t piece_terms = pieces(terms, pieces(terms, blocking.depth_of(panel)));
         const bool is_cold = filters.is_cold(tasks_done++);
         const float* w = filters.transformed(panel);
@@ -57,7 +62,10 @@ class WinogradWorker {
             for (int64_t term = 0; term < terms; term += piece_terms) {
                 const IndirectTile piece{pointers.data, 1, 1, point * point_stride + term, least(piece_terms, terms - term),
                                          w, sums.data + point * sums_stride, term > 0, panel.columns};
-                multiply_rows(piece, tiles.pixels(), true, is_cold, wishes, [](int, int) {}, [](int, int, const float*) {});
+                auto before = [&](int, int rows) {
+                    if (term == 0) own_output.advance(wishes, rows), next_input.advance(wishes, rows);
+                };
+                multiply_rows(piece, tiles.pixels(), true, is_cold, wishes, before, [](int, int, const float*) {});
                 w += piece.terms * panel.width();
             }
         }
@@ -74,10 +82,14 @@ class WinogradWorker {
                 for (int64_t h = box.first[2]; h < box.end(2); h += 2, tile += tiles.count[3]) visit(n, d, h, tile);
     }
 
-    void prepare(Box next) {
-        box = tiles = next;
+    Box in_pixels(Box of) const {
         for (int axis = 2; axis < 4; axis++)
-            box.first[axis] *= 2, box.count[axis] = least(2 * tiles.end(axis), out.size[axis]) - box.first[axis];
+            of.count[axis] = least(2 * of.end(axis), out.size[axis]) - 2 * of.first[axis], of.first[axis] *= 2;
+        return of;
+    }
+
+    void prepare(Box next) {
+        tiles = next, box = in_pixels(next);
         window.move_under(box);
         each_line([&](int64_t n, int64_t d, int64_t h, int64_t tile) {
             for (int64_t w = box.first[3]; w < box.end(3); w += 2, tile++)

@@ -9,7 +9,11 @@ from kexp.records import DeviceSpec, OpSpec, Workload
 from kexp.runtime.kernel import import_entry
 
 PLAIN_ATTENTION = {"is_causal": False, "scale": None, "mask_kind": None, "keys": None, "group": 1}
+PLAIN_CONV = {"out_channels": 64, "kernel": 3, "stride": 1, "padding": 1, "dilation": 1, "groups": 1}
+PLAIN_CONV |= {"has_bias": True, "channels_last": False}
 SMALL = {
+    "conv": (PLAIN_CONV, (2, 32, 13, 14)),
+    "conv_transpose": (PLAIN_CONV | {"stride": 2, "output_padding": 1}, (2, 32, 7, 6)),
     "linear": ({"has_bias": True}, (130, 200, 600)),
     "linear_int8": ({"has_bias": True}, (130, 200, 600)),
     "linear_bfloat16": ({"has_bias": True}, (130, 200, 600)),

@@ -15,6 +15,7 @@ pytestmark = [
 ]
 
 MAIN = """
+#include <initializer_list>
 #include <stdio.h>
 template <class E> E* receive(long count) {{
     E* data = new E[count];
@@ -57,6 +58,18 @@ for (int turn = 0; turn < 3; turn++) {
     fwrite(out, sizeof(T), 2 * queries * 19, stdout);
 }
 """
+# 9x10 pixels of 18 channels, to 20 filters: channels first, and then by Winograd's method with them last.
+CONV = """
+T *x = receive<T>(18 * 90), *w = receive<T>(20 * 18 * 9), *bias = receive<T>(20), *out = new T[20 * 90];
+for (long stride : {2, 1}) {
+    const Geometry geometry{18, 20, 1, {{1, 1, 0, 1}, {3, stride, 1, 1}, {3, stride, 1, 1}}};
+    char* packed = static_cast<char*>(aligned_alloc(64, packed_size(&geometry)));
+    pack_weight(packed, w, &geometry, 1);
+    const long height = 8 / stride + 1, width = 9 / stride + 1;
+    run_conv(packed, bias, x, 1, 1, 9, 10, 0, 90, 0, 10, 1, out, 1, height, width, stride == 2, 512, 128, 1);
+    fwrite(out, sizeof(T), 20 * height * width, stdout);
+}
+"""
 
 
 def emulate(folder, source, body, architecture, tensors):
@@ -89,6 +102,17 @@ def test_neon_agrees_with_float64(name, dtype, architecture, workload, propose, 
     got = emulate(write(candidate.sources), candidate.native_sources[0], body, architecture, tensors)
     ulps = 16 if dtype == "float32" else 1
     torch.testing.assert_close(got, wanted, rtol=0, atol=ulps * torch.finfo(tensors[0].dtype).eps * wanted.abs().max())
+
+
+def test_convolutions_on_neon_agree_with_float64(workload, propose, write):
+    torch.manual_seed(0)
+    [candidate], tensors = (
+        propose(workload("conv")),
+        [torch.randn(1, 18, 9, 10), torch.randn(20, 18, 3, 3), torch.randn(20)],
+    )
+    strided, plain = (torch.conv2d(*(x.double() for x in tensors), stride, 1) for stride in (2, 1))
+    got = emulate(write(candidate.sources), "conv.cpp", CONV, "armv8-a", tensors)
+    torch.testing.assert_close(got, torch.cat([strided.flatten(), plain.movedim(1, -1).flatten()]), rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
