@@ -71,7 +71,8 @@ def with_replays(
 def _replay(config: WorkloadConfig, entry: dict[str, Any], stored: Path) -> str | None:
     if not (entry["failure"] and entry["failure"].case):
         return None
-    op = {f"op.{key}": value for key, value in config.op.items() if key not in ("name", "shape") and value is not None}
+    given = {key: value for key, value in config.op.items() if value is not None}
+    op = {f"op.{key}": value for key, value in given.items() if key not in ("name", "shape", "budget")}
     sized = not (config.op.get("path") or config.op.get("inputs"))
     values = {"op": config.op["name"], **op} | ({"shape": entry["shape"]} if sized else {})
     values |= {"dtype": config.dtype, "device": config.device["name"], "seed": config.seed}

@@ -20,7 +20,7 @@ from kexp.user.problem import define
 from kexp.workflows.config.defaults import read_option
 from kexp.workflows.config.devices import device_spec
 from kexp.workflows.config.schema import FamilyConfig, HypothesisConfig, OptimizeConfig
-from kexp.workflows.config.workloads import check_settings, workloads
+from kexp.workflows.config.workloads import check_settings, problem_keys, workloads
 from kexp.workflows.session import gate_of
 
 MAX_BUDGET = 1000
@@ -49,11 +49,14 @@ def plan_of(config: OptimizeConfig, own: Callable[[str, Workload], list[Candidat
     found = workloads(config)
     if (problem := found[0].op.problem) and device.kind != "cuda" and define(problem).problem.forward_names_cuda:
         raise KexpError(f"The forward of {problem.name} names CUDA. Use device=cuda, or take the device from an input.")
+    families = _families(config.family, device, config.candidate)
+    if problem and "cpp" in families and "family.budget" not in config.given:
+        families["cpp"] = min(families["cpp"], problem_keys(config)["budget"])
     return SearchPlan(
         found,
         device,
         gate_of(config.gate),
-        _families(config.family, device, config.candidate),
+        families,
         config.baselines,
         config.seed,
         _hypothesis(config.hypothesis),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -36,6 +37,7 @@ from kexp.workflows.session import follow, gate_of, gate_params, limits_of, reco
 TABLE = "results.csv"
 PRELOAD = (__name__, "mlflow.store.tracking.sqlalchemy_store", "kexp.workflows.plots")  # seconds for each problem
 SILENT_STEPS = 30  # one validation yields no record until all its cases have run, each under its own time limit
+OUT_OF_MEMORY = re.compile(r"limits\.memory_gib|too little (free )?memory|GiB of memory")  # as a worker reports it
 MAX_REASON = 500  # characters; the problem's own run has the rest
 MAX_NAMES = 10
 
@@ -144,7 +146,8 @@ def _hash(parts: Sequence[SuiteFile]) -> str:
 def _config_of(config: OptimizeConfig, problem: SuiteFile, solutions: Sequence[SuiteFile]) -> OptimizeConfig:
     keys, names = problem_keys(config), _sizes_of(problem)
     sizes = {name: value for name, value in keys["sizes"].items() if name in names}
-    op = {"path": str(problem.path), "sizes": sizes or None, "varying": [x for x in keys["varying"] if x in names]}
+    varying = [name for name in keys["varying"] if name in names]
+    op = {"path": str(problem.path), "sizes": sizes or None, "varying": varying or None}
     candidate = str(solutions[0].path) if solutions else None
     return dataclasses.replace(config, op=config.op | op, candidate=candidate, json=None)
 
@@ -157,10 +160,9 @@ def _attempt(
         plan = worker.run(_plan, config, [solution.path for solution in solutions])
         worker.timeout_s *= SILENT_STEPS
         return problem_fields(worker.run(_search, config, plan, tags))
-    except JobFailed as failed:
-        return {"status": "failed", "reason": failed.reason}
-    except KexpError as error:
-        return {"status": "skipped" if isinstance(error, TooLarge) else "failed", "reason": str(error)}
+    except (JobFailed, KexpError) as error:
+        is_too_large = isinstance(error, TooLarge) or OUT_OF_MEMORY.search(str(error))
+        return {"status": "skipped" if is_too_large else "failed", "reason": str(error)}
 
 
 def _plan(context: jobs.WorkerContext, config: OptimizeConfig, solutions: Sequence[Path]) -> SearchPlan:

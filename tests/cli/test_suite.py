@@ -36,6 +36,7 @@ SUITE = {
     "4_crashes.py": ("os.abort()", "pass", "failed"),
     "5_killed.py": ("os.kill(os.getpid(), 9)", "pass", "failed"),
     "6_large.py": ("torch.zeros(10**13)", "pass", "skipped"),
+    "7_grows.py": ("kept = [bytearray(b'x') * 2**24 for _ in range(80)]; time.sleep(1e6)", "pass", "skipped"),
     "10_unfinished.py": ("x +", "pass", "failed"),
     "=cmd.py": ("pass", None, "no_solution"),
 }
@@ -58,19 +59,19 @@ def test_a_suite_survives_each_problem_resumes_and_is_scored_over_all_of_them(py
     assert any("2_hangs.py" in line for line in first.stdout)
     first.kill()
     first.wait()
-    second = python(*command, "limits.timeout_s=8")
+    second = python(*command, "limits.timeout_s=8", "limits.memory_gib=1")
     output = second.communicate()[0]
     assert second.returncode == 0 and "1 results stand" in output, output
 
     result = json.loads((workdir / "result.json").read_text())
     problems = {each["name"]: each for each in result["problems"]}
     assert [(name, each["status"]) for name, each in problems.items()] == [(name, x[2]) for name, x in SUITE.items()]
-    causes = {"2_hangs.py": "stopped after 8 s", "4_crashes.py": "SIGABRT", "5_killed.py": "SIGKILL"}
-    for name, cause in (causes | {"6_large.py": "GiB of memory", "3_wrong.py": "(4x16,"}).items():
-        assert cause in problems[name]["reason"]
-    assert result["fast_p"] == {"eager": {"0": 1 / 8, "1": 1 / 8, "2": 1 / 8}}
+    causes = ["stopped after 8 s", "(4x16,", "SIGABRT", "SIGKILL", "needs at least", "stopped at 1.0 GiB", "line 8"]
+    for problem, cause in zip(result["problems"][1:], causes, strict=False):
+        assert cause in problem["reason"]
+    assert result["fast_p"] == {"eager": {"0": 1 / 9, "1": 1 / 9, "2": 1 / 9}}
     assert (result["promoted"]["count"], result["generated"]["count"]) == (1, 0)
-    assert "fast_0 12.5%, fast_1 12.5%, fast_2 12.5%" in output
+    assert "fast_0 11.1%, fast_1 11.1%, fast_2 11.1%" in output
     with (workdir / result["table"]).open() as table:
         assert [row["problem"] for row in csv.DictReader(table)] == [*list(SUITE)[:-1], "'=cmd.py"]
 
@@ -78,7 +79,7 @@ def test_a_suite_survives_each_problem_resumes_and_is_scored_over_all_of_them(py
     parent, resumed, new = map(
         client.get_run, (result["run_id"], problems["1_sleeps.PY"]["run_id"], problems["3_wrong.py"]["run_id"])
     )
-    assert parent.data.metrics["fast_p/eager/1"] == 1 / 8
+    assert parent.data.metrics["fast_p/eager/1"] == 1 / 9
     assert "results.csv" in [each.path for each in client.list_artifacts(result["run_id"])]
     assert new.data.tags["mlflow.parentRunId"] == result["run_id"]
     assert resumed.data.tags["mlflow.parentRunId"] == parent.data.tags["resumes"]

@@ -1,3 +1,5 @@
+import dataclasses
+
 import hydra
 import pytest
 import torch
@@ -18,7 +20,8 @@ BUILT_IN = sorted({path.stem for path in (CONF / "op").glob("*.yaml")} - {"file"
 def plan(*overrides):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         composed = hydra.compose("optimize", ["device=cpu", *overrides])
-    return plan_of(typed(OptimizeConfig, OmegaConf.to_container(composed, resolve=True)))
+    config = typed(OptimizeConfig, OmegaConf.to_container(composed, resolve=True))
+    return plan_of(dataclasses.replace(config, given=frozenset(each.partition("=")[0] for each in overrides)))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -122,3 +125,10 @@ def test_a_baseline_may_be_a_file_with_one_kernel(tmp_path):
     (tmp_path / "rival.py").write_text("KEXP = {'grid': {'block': [1, 2]}}\ndef kernel(x, block): ...")
     with pytest.raises(KexpError, match="has 2 candidates"):
         plan("op=gelu", f"baselines=[{tmp_path}/rival.py]")
+
+
+@pytest.mark.parametrize(("keys", "budget"), [((), 4), (("op.budget=2",), 2), (("family.budget=30",), 30)])
+def test_a_problem_gets_few_cpp_candidates_unless_more_are_asked_for(keys, budget):
+    path = CONF.parent / "scripts/benchmarks/problems/level1/5_selu.py"
+    found = plan("op=file", f"op.path='{path}'", "+op.sizes={batch_size:1}", "family=cpp", *keys)
+    assert found.families == {"cpp": budget}

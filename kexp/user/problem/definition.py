@@ -27,6 +27,9 @@ from kexp.user.problem.work import Sums, Work
 
 FEW_ROWS = 3
 DEEP = 4  # layers; with torch's default weights, each divides the input's part in the output by about 2.5
+# From measured peaks: the float64 copies that validation holds beyond an op's, of the arguments and outputs, and of the
+# largest intermediate.
+HELD_COPIES, HELD_INTERMEDIATES = 5, 16
 OTHER_SIZES = 3  # for each size that varies
 RESERVED = ("torch", "model", "kernel", "shape", "size")  # names that generated code uses
 
@@ -267,7 +270,8 @@ class Definition:
             return Counts(read, 2 * read, read)
         moved = sum(tensor.numel() for tensor in _tensors([*self.example, *self.outputs]))
         written = sum(output.numel() for output in self.outputs)
-        return Counts(self.work.flops, moved, written, self.work.moved if self.work.moved > moved else None)
+        held = HELD_COPIES * moved + HELD_INTERMEDIATES * max(self.work.largest - written, 0)
+        return Counts(self.work.flops, moved, written, self.work.moved if self.work.moved > moved else None, held)
 
     def _summed_by_shapes(self) -> int:
         """Bound a sum's length from the shapes alone: an axis, one sample, a fan-in, or the inputs per output."""

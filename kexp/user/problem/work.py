@@ -22,7 +22,7 @@ class Work(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops = self.moved = 0
+        self.flops = self.moved = self.largest = 0
         self.indexed: set[int] = set()  # the storages that are written by index or by slice
         self.layers = Counter[int]()  # by the address of their weight, the calls of linear layers and convolutions
 
@@ -35,6 +35,7 @@ class Work(TorchFunctionMode):
             self.layers[read[1].data_ptr()] += 1
         if isinstance(result, torch.Tensor) and read and not result._is_view():
             self.moved += result.numel() + sum(tensor.numel() for tensor in read)
+            self.largest = max(self.largest, result.numel())
             if name in PRODUCTS:
                 self.flops += 2 * result.numel() * read[0].shape[-1]
             elif re.fullmatch(r"conv(_transpose)?\dd", name) and len(read) > 1:

@@ -70,18 +70,21 @@ def _check_differentiable(workload: Workload, op: Op) -> None:
 
 
 def problem_keys(config: WorkloadConfig) -> dict[str, Any]:
-    """The `path` of `op=file`, its `sizes` as a dict, and the names in `varying`."""
+    """The `path` of `op=file`, its `budget`, its `sizes` as a dict, and the names in `varying`."""
     keys = checked(
-        {"name": str, "path": str | None, "sizes": Any, "varying": Any, "inputs": str | None}, config.op, "op."
+        {"name": str, "path": str | None, "sizes": Any, "varying": Any, "budget": int, "inputs": str | None}, config.op, "op."
     )
-    sizes = keys.get("sizes") or {}
-    if not keys.get("path"):
+    keys = read_option("op", "file") | keys  # a user's own option may give only the path
+    sizes = keys["sizes"] or {}
+    if not keys["path"]:
         raise KexpError("op=file needs the problem's file, as in op.path=problem.py.")
     if config.shape is not None or keys.get("inputs") or not isinstance(sizes, dict):
         raise KexpError("A problem draws its own inputs. To resize them, give its sizes: '+op.sizes={batch_size:16}'.")
-    varying = keys.get("varying") or []
+    varying = keys["varying"] or []
     names = tuple(dict.fromkeys(map(str, varying if isinstance(varying, list) else [varying])))
-    return {"path": keys["path"], "sizes": sizes, "varying": names}
+    if keys["budget"] < 1:
+        raise KexpError(f"op.budget is {keys['budget']}; give 1 or more.")
+    return keys | {"sizes": sizes, "varying": names}
 
 
 def _problem_workload(config: WorkloadConfig) -> Workload:
