@@ -16,6 +16,7 @@ from kexp.records import Candidate, Workload
 from kexp.runtime.imports import located
 from kexp.user.problem import define
 
+FLAT_FORWARD = "flat_forward"  # the candidate's name
 FOLDER = "compiled"
 ENTRY = """
 from kexp.runtime.compiled_problem import CompiledProblem
@@ -54,7 +55,8 @@ def compile_problem(workload: Workload) -> Candidate:
     kernels = Kernels()
     compiled = generate(found, kernels, min_plain_steps=sys.maxsize)
     if not kernels.used:
-        cause = f"its forward cannot be traced, since {found.refused['']}, and " if "" in found.refused else ""
+        refusal = found.refused.get("", "").replace(f"{definition.problem.root}/", "")
+        cause = f"its forward cannot be traced, since {refusal}, and " if refusal else ""
         raise Unfit(f"{cause}kexp has no kernel for any step of {definition.source.name} that it traced")
     entry = ENTRY.format(
         folder=FOLDER,
@@ -65,4 +67,4 @@ def compile_problem(workload: Workload) -> Candidate:
     )
     sources = {f"{FOLDER}/{name}": text for name, text in compiled.sources.items() if name != "kernel.py"}
     sources |= definition.source.sources | {"kernel.py": definition.source.sources["kernel.py"] + entry}
-    return Candidate("cpp", "flat_forward", sources, params={"kernels": [spec.label for spec in kernels.used]})
+    return Candidate("cpp", FLAT_FORWARD, sources, params={"kernels": [spec.label for spec in kernels.used]})

@@ -12,7 +12,7 @@ from torch import nn
 from kexp.runtime import native
 from kexp.runtime.fallbacks import FallbackError
 from kexp.runtime.model import Handle, install, make_strict
-from kexp.runtime.problem import Problem
+from kexp.runtime.problem import Problem, Slot, weight_slots
 
 
 @dataclass
@@ -20,6 +20,7 @@ class _Instance:
     model: nn.Module
     handle: Handle
     aliases: list[torch.Tensor]  # of the given weights, with their version counters, so that those can be freed
+    slots: list[tuple[Slot, torch.Tensor]]
     watches: list[weakref.ref[torch.Tensor]]
 
 
@@ -43,6 +44,9 @@ class CompiledProblem:
             instance = self._instances.get(key)
             if instance is None or not all(map(torch.Tensor.is_set_to, weights, instance.aliases)):
                 instance = self._instances[key] = self._instance(weights)
+            for (table, name), alias in instance.slots:
+                if table[name] is not alias:  # the last call replaced it, as a recurrent cell does its state
+                    table[name] = alias
             earlier = instance.handle.calls
             result = instance.model(*inputs)
         except FallbackError:
@@ -50,9 +54,11 @@ class CompiledProblem:
         return NotImplemented if instance.handle.calls == earlier else result
 
     def _instance(self, weights: Sequence[torch.Tensor]) -> _Instance:
-        if [x.shape for x in weights] != [x.shape for x in self._problem.weights.values()]:
+        if [getattr(x, "shape", None) for x in weights] != [x.shape for x in self._problem.weights.values()]:
             raise FallbackError("The weights have other shapes than the problem's.")
         aliases = [weight.detach() for weight in weights]
+        for alias, weight in zip(aliases, weights, strict=True):
+            alias.__dict__ = vars(weight)  # by which `packed.report` and `packed.exempt` know a weight
         model = self._problem.holding(aliases)
         with native.reusing_loads(self._libraries):
             handle = install(model, self._folder)
@@ -63,4 +69,5 @@ class CompiledProblem:
             if instance := instances.pop(key, None):
                 instance.handle.undo()  # its reference cycles would keep the packed weights until a collection
 
-        return _Instance(model, handle, aliases, [weakref.ref(weight, forget) for weight in weights])
+        slots = [((table, name), table[name]) for places in weight_slots(model).values() for table, name in places]
+        return _Instance(model, handle, aliases, slots, [weakref.ref(weight, forget) for weight in weights])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp.bench.bench import Bench
+from kexp.compiler.problem import FLAT_FORWARD
 from kexp.records import Ceilings, Record, ShapeResult, shape_text
 from kexp.runtime.bundle import file_hash
 from kexp.search.bundling import write_bundle
@@ -14,6 +15,7 @@ from kexp.search.search import SearchPlan
 from kexp.search.study import Study, open_study
 from kexp.tracking.calibrations import calibration_notes
 from kexp.workflows.check import with_replays
+from kexp.workflows.config.overrides import command_line
 from kexp.workflows.config.schema import OptimizeConfig
 from kexp.workflows.outcome import Outcome, Report, silent
 from kexp.workflows.plan import plan_of
@@ -76,6 +78,8 @@ def _optimize(
             study.bundle = str(bundle)
             study.save()
         fields["candidates"] = with_replays(fields["candidates"], records, config, run.sources)
+        for entry in (each for each in fields["candidates"] if each["replay"] and each["name"] == FLAT_FORWARD):
+            entry["replay"] = command_line("replay", {"run": run.id})  # `check` would not find all its files
         fields["study"] = _study_fields(study)
         _plot(run.folder / "roofline.svg", records, plan.workloads[0].dtype)
         result = run.finish(fields | {"bundle": bundle, "calibration": run.manifest.tags["calibration"]})

@@ -14,7 +14,7 @@ from kexp.bench.validate import Validator
 from kexp.compiler.problem import compile_problem, propose
 from kexp.kernels.family import Request, Unfit
 from kexp.records import DeviceSpec, OpSpec, Workload
-from kexp.runtime import FallbackError, load
+from kexp.runtime import FallbackError, load, packed
 from kexp.search.bundling import write_bundle
 from kexp.user.problem import define, problem_source
 from kexp.user.problem.reading import stored_entry
@@ -27,6 +27,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second, self.library = nn.Linear(8, 8), nn.Linear(8, 8), torch
+        self.state = torch.randn(8)
 
     def forward(self, x, mask):
         return {}
@@ -62,8 +63,9 @@ def arguments_of(workload):
         pytest.param(CHAIN, "bfloat16", marks=pytest.mark.full),
         ("self.second(self.first(x.mul_(2)).flip(0)), x", "float32"),
         ("self.second(self.first(x)[mask.nonzero()[:, 0]])", "float32"),
+        ("setattr(self, 'state', self.first(x + self.state)) or self.second(self.state)", "float32"),
     ],
-    ids=["a chain", "in bfloat16", "an edited input", "a forward that cannot be traced"],
+    ids=["a chain", "in bfloat16", "an edited input", "a forward that cannot be traced", "a replaced tensor"],
 )
 def test_a_compiled_problem_is_valid_on_its_own_weights_and_on_others(problem, forward, dtype):
     workload = problem(forward, dtype)
@@ -74,6 +76,7 @@ def test_a_compiled_problem_is_valid_on_its_own_weights_and_on_others(problem, f
 
 
 def test_its_sources_are_the_same_each_time(problem):
+    """Studies and resumed runs know a candidate by their hash."""
     assert compile_problem(problem()).sha256 == compile_problem(problem()).sha256
 
 
@@ -105,7 +108,8 @@ def test_a_call_that_would_run_eager_is_declined(problem, forward):
     kernel, (x, mask, *weights) = stored_entry(compile_problem(workload)), arguments_of(workload)
     assert torch.is_tensor(kernel(x, mask, *weights))
     assert kernel(x, ~mask, *weights) is NotImplemented
-    assert kernel(x, mask, *weights[:2], weights[2][:4], weights[3][:4]) is NotImplemented
+    assert kernel(x, mask, *weights[:-2], weights[-2][:4], weights[-1][:4]) is NotImplemented
+    assert kernel(x, mask, *weights[:-1], None) is NotImplemented
 
 
 def test_a_call_that_is_declined_while_it_is_timed_is_a_fault(problem, tmp_path):
@@ -142,9 +146,10 @@ def test_a_bundle_follows_edits_of_the_weights_and_lets_them_go(problem, tmp_pat
     model, arguments, eager = load(tmp_path / "bundle"), arguments_of(workload), define(workload.op.problem).model
     torch.testing.assert_close(model(*arguments[:2]), eager(*arguments))
     model(*arguments)
-    edit(arguments[2])
+    assert packed.report(arguments).copies == 2
+    edit(arguments[3])
     torch.testing.assert_close(model(*arguments), eager(*(x.clone() for x in arguments)))
-    storage = weakref.ref(arguments[2].untyped_storage())
+    storage = weakref.ref(arguments[3].untyped_storage())
     del arguments
     gc.collect()
     assert storage() is None

@@ -72,7 +72,9 @@ def _check_differentiable(workload: Workload, op: Op) -> None:
 def problem_keys(config: WorkloadConfig) -> dict[str, Any]:
     """The `path` of `op=file`, its `budget`, its `sizes` as a dict, and the names in `varying`."""
     keys = checked(
-        {"name": str, "path": str | None, "sizes": Any, "varying": Any, "budget": int, "inputs": str | None}, config.op, "op."
+        {"name": str, "path": str | None, "sizes": Any, "varying": Any, "budget": int, "inputs": str | None},
+        config.op,
+        "op.",
     )
     keys = read_option("op", "file") | keys  # a user's own option may give only the path
     sizes = keys["sizes"] or {}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kexp import ops
+from kexp.compiler.problem import compile_problem
 from kexp.kernels import cpp
 from kexp.kernels.family import Request
 from kexp.records import DeviceSpec, OpSpec, Workload
@@ -86,3 +87,15 @@ def test_an_op_that_works_in_place_declares_its_write(ship, tmp_path):
     cache, key, slots = ops.sample_arguments(workload, ops.timed_case(workload))
     torch.library.opcheck(operator.default, (cache.clone(), key, slots))
     assert compiled(cache, key, slots) is cache and cache[slots].equal(key)
+
+
+@pytest.mark.filterwarnings("error:A kernel of")
+def test_a_compiled_problem_is_exported_with_its_flat_forward(ship, tmp_path):
+    workload = test_problem.workload_of(tmp_path, "self.fc(x.flip(0))", test_problem.LINEAR[1])
+    _, function, compiled = ship("shipped_problem", workload, compile_problem(workload))
+    x, weight, bias = torch.randn(72, 40), torch.randn(24, 40), torch.randn(24)
+    with torch.profiler.profile() as profile:
+        result = function(x, weight, bias)
+    assert {"aten::flip", "aten::linear"} & {event.name for event in profile.events()} == {"aten::flip"}
+    torch.testing.assert_close(result, x.flip(0) @ weight.T + bias, rtol=0, atol=1e-4)
+    assert compiled(x, weight, bias).equal(result)
