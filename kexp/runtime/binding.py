@@ -101,11 +101,14 @@ class Binder:
 
     def _conv(self, library: ctypes.CDLL, spec: Mapping[str, Any]) -> Callable[..., None]:
         """Bind a convolution's weight, which is always packed, and its bias."""
-        pack = functools.partial(pack_filters, library, *spec["geometry"])
-        format = ("filters", library._name, repr(spec["geometry"]))
+        if (sums := self.kernels.get(spec["sums"])) is None:
+            raise Unbindable(NO_KERNEL)
+        pack = functools.partial(pack_filters, sums, *spec["geometry"])
+        format = ("filters", sums._name, repr(spec["geometry"]))
         packed_at = self._copy(format, self._weights([spec["weight"]]), pack).data_ptr()
         bias_at = self._address(self._weights([spec["bias"]])) if spec["bias"] else 0
-        return functools.partial(self.function(library, "run_conv"), packed_at, bias_at)
+        convolve_at = ctypes.cast(sums.convolve, ctypes.c_void_p).value
+        return functools.partial(self.function(library, "run_conv"), convolve_at, packed_at, spec["filters"], bias_at)
 
     def _matrix(self, library: ctypes.CDLL, spec: Mapping[str, Any], weights: list[torch.Tensor]) -> tuple[int, ...]:
         """Return the weight's pointer and its strides along N and K. Zero strides mean that it is packed."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import sympy
@@ -15,6 +16,7 @@ from kexp.compiler.layouts import Dims, Layout, channels_last_strides, dense_str
 from kexp.compiler.printer import Call, Var, with_variables
 from kexp.compiler.shapes import equal, plain, same_shape
 from kexp.kernels.conv_spec import Conv
+from kexp.kernels.cpp.conv import SUMS
 from kexp.kernels.cpp.rows.render import stage_names
 from kexp.kernels.formula import Formula, epilogue_plan
 from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
@@ -38,6 +40,7 @@ class Forward:
         """What the runtime loads for it: C++ files, and the entries of other kernels."""
         bound = sequence.flattened(self.bound)
         native = {spec["file"] for kind, spec in bound if kind in ("kernel", "product", "conv", "sequence")}
+        native |= {spec["sums"] for kind, spec in bound if kind == "conv"}
         return native | {spec for kind, spec in bound if kind == "entry"}
 
 
@@ -268,6 +271,8 @@ class _Scheduler:
         is_first = is_dense(step.shape, step.strides) if step.strides else is_reshaped or not self.keep_layouts
         binding = {
             "file": file,
+            "sums": str(PurePosixPath(file).with_name(SUMS)),
+            "filters": filters,
             "weight": weight.detail,
             "bias": bias and bias.detail,
             "geometry": [geometry.stride, geometry.before, geometry.dilation, geometry.groups, geometry.is_transposed],

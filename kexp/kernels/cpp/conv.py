@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.cpp.gemm.epilogue import render_epilogue
 from kexp.kernels.cpp.rows.passes import C_TYPES
-from kexp.kernels.cpp.sources import TILES, fill
+from kexp.kernels.cpp.sources import TILES, fill, native_sources
 from kexp.kernels.formula import epilogue_plan
 from kexp.ops.geometry import Geometry
 from kexp.records import Candidate, DeviceSpec, Shape
 
+SUMS = "convolve.cpp"  # the library that all epilogues share
 BLOCK_ROWS = 512
 SHALLOW, DEEP = 128, 512  # terms whose part of a panel stays in the L1 cache, and in L2
 MIN_WINOGRAD_TERMS, MIN_WINOGRAD_FILTERS = 16, 16  # with fewer, the transforms cost more than they save
@@ -53,4 +54,5 @@ def build(spec: Conv, config: Config) -> Candidate:
     values = {"dtype": spec.dtype, "elements": C_TYPES, "epilogue": epilogue, "tuning": config, "tile": TILES[tile]}
     kind = {"is_transposed": spec.geometry.is_transposed, "is_fused": spec.epilogue is not None}
     sources = fill("conv", "conv.cpp", heading=f"{spec.title}\n{tuned}", **values, **kind)
+    sources |= native_sources("convolve", SUMS, **values)
     return Candidate("cpp", f"{method}-tile{tile}-m{block_rows}-k{block_depth}", sources, params=config._asdict())

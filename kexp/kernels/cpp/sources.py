@@ -25,8 +25,12 @@ _TEMPLATES = templates(HERE / "templates", comment=_comment)
 def fill(kind: str, native_file: str, **values: object) -> dict[str, str]:
     """A candidate's sources, from the two templates of its kind. With its headers, a bundle is self-contained."""
     launcher = _TEMPLATES.get_template(f"{kind}.py.jinja").render(values, native_file=native_file)
+    return {"kernel.py": launcher} | native_sources(kind, native_file, **values)
+
+
+def native_sources(kind: str, file: str, **values: object) -> dict[str, str]:
     native = _TEMPLATES.get_template(f"{kind}.cpp.jinja").render(values)
-    return {"kernel.py": launcher, native_file: native} | _headers(native)
+    return {file: native} | _headers(native)
 
 
 def _headers(source: str) -> dict[str, str]:

@@ -8,12 +8,9 @@ namespace {
 constexpr int64_t BOX_BYTES = 512 << 10;  // of a box's input, pointers and results: half of a typical L2 cache
 constexpr int64_t MIN_BOX_ROWS = 96;      // under this, fetching the weight again for each box costs more than L2 misses
 
-struct Blocking {
-    int64_t rows;   // the most pixels of one phase in a box
-    int64_t depth;  // terms summed in registers, for 64 columns. Such partial sums also keep long sums accurate.
-
-    int64_t depth_of(Panel panel) const { return depth * 64 / panel.width(); }  // so as many bytes of any panel
-};
+// The terms that are summed in registers: `block_depth` for 64 columns, and as many bytes of a narrower panel.
+// Adding up such partial sums also keeps long sums accurate.
+inline int64_t depth_of(Panel panel, int64_t block_depth) { return block_depth * 64 / panel.width(); }
 
 // With few channels, a tap is too short a loop. Neighbouring pixels are contiguous, so a row of taps becomes one.
 inline bool joins_taps(const Geometry& geometry) {
@@ -22,7 +19,7 @@ inline bool joins_taps(const Geometry& geometry) {
     return may && along.kernel > 1 && geometry.channels < 16;
 }
 
-template <class T, class Out, class Epilogue>
+template <class T, class Out>
 class DirectWorker {
     // A box's pixels of one phase.
     struct Phase { int64_t pixels, first_place, first_pointer; };
@@ -30,12 +27,11 @@ class DirectWorker {
     const Filters filters;
     const Geometry geometry = filters.geometry;
     const Boxes boxes;
-    const Blocking blocking;
-    const int64_t joined = joins_taps(geometry) ? geometry.axes[2].kernel : 1;
+    const int64_t block_depth, joined = joins_taps(geometry) ? geometry.axes[2].kernel : 1;
     const int64_t longest[4] = {boxes.longest(0), boxes.longest(1), boxes.longest(2), boxes.longest(3)};
     const int64_t most_rows = rows_of_a_phase();
     Window<T> window;
-    Writer<Out, Epilogue> writer;
+    Writer<Out> writer;
     Scratch<Phase> phases{geometry.phases()};
     Scratch<int32_t> places{boxes.most_pixels};  // of each pixel in the box, phase by phase
     Scratch<const float*> pointers{most_rows * geometry.taps() / joined};
@@ -46,9 +42,9 @@ class DirectWorker {
     bool is_new_input = false;
 
   public:
-    DirectWorker(Image<T> x, Filters filters, Output<Out> out, Boxes boxes, Blocking blocking, Epilogue epilogue)
-        : filters(filters), boxes(boxes), blocking(blocking), window(x, geometry, joined > 1, longest),
-          writer(out, geometry.filters, epilogue, boxes.most_pixels) {}
+    DirectWorker(const ConvCall<T, Out>& call, Boxes boxes)
+        : filters(call.packed), boxes(boxes), block_depth(call.block_depth), window(call.x, geometry, joined > 1, longest),
+          writer(call.out, geometry.filters, call.epilogue, boxes.most_pixels) {}
 
     void run(int64_t box, Panel panel) {
         is_new_input = (box != current || filters.geometry.groups > 1) && !window.is_copied;
@@ -137,9 +133,9 @@ class DirectWorker {
     void multiply_phase(int64_t index, Panel panel) {
         const Phase phase = phases.data[index];
         const int64_t first_tap = filters.first_taps()[index], taps = (filters.first_taps()[index + 1] - first_tap) / joined;
-        const int64_t terms = geometry.depth() * joined, block_depth = blocking.depth_of(panel);
-        const int64_t piece_terms = pieces(terms, pieces(terms, block_depth));
-        const int64_t piece_taps = taps ? pieces(taps, pieces(taps, most(block_depth / terms, 1))) : 1;
+        const int64_t terms = geometry.depth() * joined, depth = depth_of(panel, block_depth);
+        const int64_t piece_terms = pieces(terms, pieces(terms, depth));
+        const int64_t piece_taps = taps ? pieces(taps, pieces(taps, most(depth / terms, 1))) : 1;
         const float* w = filters.weights(panel) + first_tap * geometry.depth() * panel.width();
         const bool is_cold = !DEPTHWISE && filters.is_cold(tasks_done);
         const int32_t* const own = places.data + phase.first_place;
@@ -185,16 +181,17 @@ int threads_of(const Geometry& geometry, const Output<Out>& out, int64_t availab
 }
 
 // Calls the epilogue once for every vector of the result, while its tile is still in the cache. No size is 0.
-template <class T, class Out, class Epilogue>
-void convolve(Image<T> x, Filters filters, Output<Out> out, Blocking blocking, int64_t available, Epilogue epilogue) {
+template <class T, class Out>
+void convolve_directly(const ConvCall<T, Out>& call) {
+    const Filters filters(call.packed);
     const Geometry geometry = filters.geometry;
-    const int threads = threads_of(geometry, out, available);
+    const int threads = threads_of(geometry, call.out, call.threads);
     const int64_t phases = least(geometry.axes[1].phases() * geometry.axes[2].phases(), 16);
     const int64_t read = geometry.axes[2].advance() * least(geometry.axes[1].advance(), geometry.axes[1].kernel);
     const int64_t row_bytes = sizeof(float) * (geometry.channels * read + PANEL) + sizeof(float*) * geometry.taps();
-    const int64_t rows = least(most(BOX_BYTES / row_bytes, MIN_BOX_ROWS), blocking.rows);
-    const Boxes boxes = Boxes::shared(out.size, rows * phases, 4 * TILE_ROWS * phases, filters.panels(), threads);
-    run_tasks(boxes, filters, threads, [&] { return DirectWorker<T, Out, Epilogue>(x, filters, out, boxes, blocking, epilogue); });
+    const int64_t rows = least(most(BOX_BYTES / row_bytes, MIN_BOX_ROWS), call.block_rows);
+    const Boxes boxes = Boxes::shared(call.out.size, rows * phases, 4 * TILE_ROWS * phases, filters.panels(), threads);
+    run_tasks(boxes, filters, threads, [&] { return DirectWorker<T, Out>(call, boxes); });
 }
 
 }  // namespace

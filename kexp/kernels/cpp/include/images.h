@@ -1,18 +1,11 @@
 // How a convolution cuts its output into boxes, reads the input under a box, and writes a box's results.
-// Axes are in the order: sample, depth, height, width.
 #pragma once
+#include "conv_call.h"
 #include "filters.h"
-#include "maths.h"
 #include "stage.h"
 
 namespace kexp {
 namespace {
-
-template <class T>
-struct Image {
-    const T* data;
-    int64_t size[4], stride[4], channel_stride;
-};
 
 struct Box {
     int64_t first[4], count[4];
@@ -160,26 +153,17 @@ class Window {
     }
 };
 
-// A dense output.
-template <class Out>
-struct Output {
-    Out* data;
-    int64_t size[4];
-    bool is_channels_first;
-
-    int64_t plane() const { return size[1] * size[2] * size[3]; }
-};
-
 // Applies the epilogue to one panel's sums and stores them. For a channels-first output they wait in `slots`, a row
 // for each pixel, until `flush` transposes them.
-template <class Out, class Epilogue>
+template <class Out>
 class Writer {
     const Output<Out> out;
     const int64_t filters;
     const Epilogue epilogue;
     Scratch<float> slots;
+    Scratch<char> shared{epilogue.shared_bytes};
     Panel panel;
-    typename Epilogue::Columns columns[TILE_VECTORS];
+    static_assert(PANEL <= Epilogue::MAX_COLUMNS);
 
     Out* corner(int64_t row) const { return out.data + (row / out.plane() * filters + panel.column) * out.plane() + row % out.plane(); }
 
@@ -189,37 +173,21 @@ class Writer {
 
     void begin(Panel next) {
         panel = next;
-        for (int i = 0; i < panel.columns; i += LANES)
-            columns[i / LANES] = epilogue.columns(panel.column + i, least(panel.columns - i, LANES));
+        epilogue.share(epilogue.self, shared.data, panel.column, panel.columns);
     }
 
     // Row i of `sums` is the pixel whose flat index is `first_row + places[i]`, and whose slot is `first_slot + places[i]`.
-    __attribute__((noinline))
     void write(const float* sums, const int32_t* places, int rows, int64_t first_row, int64_t first_slot = 0) const {
-        const Epilogue apply = epilogue;  // copies stay in registers across the stores
-        const int64_t stride = filters, width = panel.width();
-        for (int i = 0; i < panel.columns; i += LANES) {
-            const auto own = columns[i / LANES];
-            const int64_t column = panel.column + i;
-            auto each_row = [&](int count, auto put) __attribute__((always_inline)) {
-                for (int row = 0; row < rows; row++) {
-                    const int64_t place = places[row];
-                    put(place, apply(own, load(sums + row * width + i), first_row + place, column, count), count);
-                }
-            };
-            float* const slot = slots.data + first_slot * width + i;
-            Out* const to = out.data + first_row * stride + column;
-            auto keep = [=](int64_t place, vec value, int) { store(slot + place * width, value); };
-            auto put = [=](int64_t place, vec value, int count) { store(to + place * stride, value, count); };
-            if (out.is_channels_first) each_row(least(panel.columns - i, LANES), keep);
-            else if (i + LANES <= panel.columns) each_row(LANES, put);
-            else each_row(panel.columns - i, put);
-        }
+        const int64_t width = panel.width();
+        Destination to{out.data + first_row * filters + panel.column, filters, first_row, panel.column, panel.columns, false};
+        if (out.is_channels_first) to.data = slots.data + first_slot * width, to.stride = width, to.is_staged = true;
+        epilogue.write(epilogue.self, shared.data, sums, width, places, rows, to);
     }
 
     // Wishes for the memory that `write` will touch for this pixel.
     KEXP_INLINE void wish(Wishes& wishes, int64_t row) const {
-        epilogue.wish(wishes, row, panel.column);
+        for (const auto [data, itemsize] : epilogue.streams)
+            if (data) wishes.add(static_cast<const char*>(data) + (row * filters + panel.column) * itemsize, 1);
         if (!out.is_channels_first) wishes.add(out.data + row * filters + panel.column, 1);
     }
 

@@ -17,21 +17,20 @@ KEXP_INLINE void spread(vec& a, vec& b, vec& c, vec& d) {
 KEXP_INLINE void gather(vec& a, vec& b, vec c, vec d) { a = a + b + c, b = b - c - d; }
 
 // Its boxes are of tiles.
-template <class T, class Out, class Epilogue>
+template <class T, class Out>
 class WinogradWorker {
     const Filters filters;
     const Geometry geometry = filters.geometry;
     const Output<Out> out;
     const Boxes boxes;
-    const Blocking blocking;
-    const int64_t terms = filters.transformed_terms();
+    const int64_t block_depth, terms = filters.transformed_terms();
     const int64_t longest[4] = {boxes.longest(0), boxes.longest(1), 2 * boxes.longest(2), 2 * boxes.longest(3)};
     // The odd line keeps a tile's 16 points out of each other's cache sets.
     const int64_t tile_stride = round_up(terms, LANES), point_stride = boxes.most_pixels * tile_stride + 16;
     const int64_t sums_stride = boxes.most_pixels * PANEL + 16;
     bool& is_finite;
     Window<T> window;
-    Writer<Out, Epilogue> writer;
+    Writer<Out> writer;
     Scratch<float> points{16 * point_stride}, sums{16 * sums_stride}, lines{2 * longest[3] * PANEL};
     Scratch<const float*> pointers{boxes.most_pixels};
     Scratch<int32_t> places{longest[3]};
@@ -41,9 +40,9 @@ class WinogradWorker {
     Box tiles, box;
 
   public:
-    WinogradWorker(Image<T> x, Filters filters, Output<Out> out, Boxes boxes, Blocking blocking, Epilogue epilogue, bool& is_finite)
-        : filters(filters), out(out), boxes(boxes), blocking(blocking), is_finite(is_finite),
-          window(x, geometry, false, longest), writer(out, geometry.filters, epilogue, 4 * boxes.most_pixels) {
+    WinogradWorker(const ConvCall<T, Out>& call, Boxes boxes, bool& is_finite)
+        : filters(call.packed), out(call.out), boxes(boxes), block_depth(call.block_depth), is_finite(is_finite),
+          window(call.x, geometry, false, longest), writer(out, geometry.filters, call.epilogue, 4 * boxes.most_pixels) {
         for (int64_t tile = 0; tile < boxes.most_pixels; tile++) pointers.data[tile] = points.data + tile * tile_stride;
         for (int32_t place = 0; place < longest[3]; place++) places.data[place] = place;
     }
@@ -55,7 +54,7 @@ class WinogradWorker {
         }
         writer.begin(panel);
         Backlog own_output = writer.backlog(flat_index(box.first, out.size), box.pixels(), 16 * tiles.pixels());
-        const int64_t piece_terms = pieces(terms, pieces(terms, blocking.depth_of(panel)));
+        const int64_t piece_terms = pieces(terms, pieces(terms, depth_of(panel, block_depth)));
         const bool is_cold = filters.is_cold(tasks_done++);
         const float* w = filters.transformed(panel);
         for (int point = 0; point < 16; point++) {
@@ -151,21 +150,21 @@ class WinogradWorker {
     }
 };
 
-// False where `convolve` must do the work: for another geometry, and where a result is not finite, since the transforms
+// False where `convolve_directly` must do the work: for another geometry, and where a result is not finite, since the transforms
 // subtract infinities from each other.
-template <class T, class Out, class Epilogue>
-bool convolve_by_winograd(Image<T> x, Filters filters, Output<Out> out, Blocking blocking, int64_t available, Epilogue epilogue) {
+template <class T, class Out>
+bool convolve_by_winograd(const ConvCall<T, Out>& call) {
+    const Filters filters(call.packed);
+    const Output<Out> out = call.out;
     const int64_t grid[4] = {out.size[0], out.size[1], pieces(out.size[2], 2), pieces(out.size[3], 2)};
     const int64_t tiles = grid[0] * grid[1] * grid[2] * grid[3];
     if (!filters.geometry.suits_winograd() || tiles < MIN_TILES || 2 * tiles > out.size[0] * out.plane()) return false;
-    const int threads = threads_of(filters.geometry, out, available);
+    const int threads = threads_of(filters.geometry, out, call.threads);
     const int64_t fitting = BOX_BYTES / (16 * sizeof(float) * filters.transformed_terms());
     const int64_t limit = filters.panels() > 1 ? MAX_BOX_TILES : least(most(fitting, MIN_BOX_TILES), MAX_BOX_TILES);
     const Boxes boxes = Boxes::shared(grid, limit, 3 * TILE_ROWS, filters.panels(), threads);
     bool is_finite = true;
-    run_tasks(boxes, filters, threads, [&] {
-        return WinogradWorker<T, Out, Epilogue>(x, filters, out, boxes, blocking, epilogue, is_finite);
-    });
+    run_tasks(boxes, filters, threads, [&] { return WinogradWorker<T, Out>(call, boxes, is_finite); });
     return is_finite;
 }
 

@@ -58,15 +58,16 @@ for (int turn = 0; turn < 3; turn++) {
     fwrite(out, sizeof(T), 2 * queries * 19, stdout);
 }
 """
+BOTH = '#include "convolve.cpp"\n#include "conv.cpp"\n'
 # 9x10 pixels of 18 channels, to 20 filters: channels first, and then by Winograd's method with them last.
 CONV = """
 T *x = receive<T>(18 * 90), *w = receive<T>(20 * 18 * 9), *bias = receive<T>(20), *out = new T[20 * 90];
 for (long stride : {2, 1}) {
     const Geometry geometry{18, 20, 1, {{1, 1, 0, 1}, {3, stride, 1, 1}, {3, stride, 1, 1}}};
-    char* packed = static_cast<char*>(aligned_alloc(64, packed_size(&geometry)));
+    char* packed = static_cast<char*>(malloc(packed_size(&geometry)));
     pack_weight(packed, w, &geometry, 1);
     const long height = 8 / stride + 1, width = 9 / stride + 1;
-    run_conv(packed, bias, x, 1, 1, 9, 10, 0, 90, 0, 10, 1, out, 1, height, width, stride == 2, 512, 128, 1);
+    run_conv(convolve, packed, 20, bias, x, 1, 1, 9, 10, 0, 90, 0, 10, 1, out, 1, height, width, stride == 2, 512, 128, 1);
     fwrite(out, sizeof(T), 20 * height * width, stdout);
 }
 """
@@ -111,7 +112,7 @@ def test_convolutions_on_neon_agree_with_float64(workload, propose, write):
         [torch.randn(1, 18, 9, 10), torch.randn(20, 18, 3, 3), torch.randn(20)],
     )
     strided, plain = (torch.conv2d(*(x.double() for x in tensors), stride, 1) for stride in (2, 1))
-    got = emulate(write(candidate.sources), "conv.cpp", CONV, "armv8-a", tensors)
+    got = emulate(write(candidate.sources | {"both.cpp": BOTH}), "both.cpp", CONV, "armv8-a", tensors)
     torch.testing.assert_close(got, torch.cat([strided.flatten(), plain.movedim(1, -1).flatten()]), rtol=0, atol=5e-5)
 
 
