@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
+from torch.autograd import forward_ad
 
 from kexp.runtime.bundle import read_manifest
 from kexp.runtime.kernel import Kernel, import_entry
@@ -74,6 +75,8 @@ class _Operator:
         return [output for output, place in zip(_as_tuple(result), self.aliases, strict=True) if place is None]
 
     def _run(self, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:  # torch would silently give the outputs no tangent
+            raise NotImplementedError(f"{self.name} has no forward-mode derivative. Call what `load()` returns.")
         with torch.no_grad():
             outputs = _fresh(self._new(self.kernel(*args)), args)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
 
 from kexp.runtime.bundle import read_manifest
 from kexp.runtime.guards.describe import PLAIN_TENSORS
@@ -23,7 +25,8 @@ def load(bundle: str | os.PathLike[str]) -> Kernel:
     """Load an op's bundle as a function with the op's signature.
 
     A call goes to the kernel of the nearest tuned shape. It goes to eager where eager was the best at that shape, and
-    for any other dtype or device, under autocast, and when a gradient is needed that `backward=true` did not validate.
+    for any other dtype or device, under autocast, forward-mode AD or a `torch.func` transform, and when a gradient is
+    needed that `backward=true` did not validate.
     """
     folder = Path(bundle).expanduser().resolve()
     manifest = read_manifest(folder, "op")
@@ -114,7 +117,9 @@ def guard(kernel: Kernel, dtype: torch.dtype, device: str, frozen: Sequence[int]
                 or (arg.requires_grad and torch.is_grad_enabled() and not trains(arg, args))
             ):
                 return NotImplemented
-        return NotImplemented if torch.is_autocast_enabled(device) else kernel(*args)
+        if torch.is_autocast_enabled(device) or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+            return NotImplemented
+        return kernel(*args)
 
     def trains(arg: torch.Tensor, args: Sequence[Any]) -> bool:
         return frozen is not None and not any(arg is args[place] for place in frozen)

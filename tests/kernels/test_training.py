@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from kexp import devices, ops
 from kexp.bench import validate
@@ -107,6 +108,21 @@ def test_a_bundle_trains_with_its_kernels_only_if_they_were_validated_for_it(tmp
             results.append((out, *torch.autograd.grad(out.sum() + slope.square().sum(), (x, weight))))
     assert (results[0][0].grad_fn.name() == "KernelsBackward") == backward
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backward", [True, False])
+def test_a_bundle_leaves_forward_mode_and_function_transforms_to_eager(tmp_path, backward):
+    workload = dataclasses.replace(workload_of("rmsnorm"), backward=backward)
+    write_bundle(tmp_path, DEVICE, [(workload, generated(workload))], {})
+    x, tangent, weight = *torch.randn(2, 5, 192), torch.randn(192)
+
+    def transformed(function):
+        with forward_ad.dual_level():
+            dual = forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent), weight, 1e-5))
+        return dual.tangent, torch.vmap(function, (0, None, None))(x, weight, 1e-5)
+
+    torch.testing.assert_close(*map(transformed, (load(tmp_path), ops.load(workload.op).baseline)))
 
 
 def test_a_timed_call_includes_backward_and_its_gradients_are_checked():

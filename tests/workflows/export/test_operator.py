@@ -63,6 +63,8 @@ def test_a_generated_kernel_passes_opcheck_and_compiles_whole(ship, backward):
     torch.library.opcheck(operator.default, arguments)
     for each in (operator, function, compiled):
         torch.testing.assert_close(step(each, *arguments), step(ops.load(NORM.op).baseline, *arguments))
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: operator(x, residual, residual[0], 1e-3), (residual,), (residual,))
 
 
 def test_a_users_own_backward_is_the_operators(ship, tmp_path):
