@@ -1,5 +1,6 @@
 """Memory layouts of values. A view is stride arithmetic at compile time, and costs nothing at run time."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,16 @@ def channels_last_strides(shape: Dims) -> Dims:
 
 def is_dense(shape: Dims, strides: Dims) -> bool:
     return all(dim == 1 or equal(a, b) for dim, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+
+
+def as_transposed(shape: Dims, strides: Dims) -> Dims | None:
+    """The batch, rows and columns of the dense memory of which this is a view with those last two swapped, if any."""
+    axes = list(zip(shape, strides, strict=True))
+    for first, second in itertools.combinations(range(len(axes)), 2):
+        parts = axes[:first], axes[second:], axes[first:second]
+        if is_dense(*zip(*itertools.chain(*parts), strict=True)):
+            return tuple(plain(math.prod(dim for dim, _ in part)) for part in parts)
+    return None
 
 
 def viewed(view: Step, layout: Layout) -> Layout | None:

@@ -132,6 +132,16 @@ def test_a_saved_target_is_searched_as_the_spec_that_the_model_calls(tmp_path, n
 
 
 @full
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_channels_last_result_is_made_contiguous_without_torch(accelerate, tmp_path, dtype):
+    model = Around(lambda self, x: (x.cumsum(2), x.argmax(3), F.max_pool2d(x, 2).flatten(1).cumsum(1)))
+    x, other = (torch.randint(-1, 2, shape).to(dtype).movedim(-1, 1) for shape in ((2, 4, 5, 3), (3, 67, 5, 131)))
+    wanted, handle = model(other), accelerate(model, (x,))
+    assert_close(model(other), wanted, rtol=0, atol=0, check_stride=True)
+    assert handle.calls == {"": 1} and min(tmp_path.rglob("forwards/*.py")).read_text().count("run_transpose(") == 3
+
+
+@full
 def test_a_matmul_of_two_activations_gets_a_kernel_only_in_half_precision(accelerate):
     for dtype, kernels in ((torch.bfloat16, {"bmm": 3}), (torch.float32, {})):
         model = Around(lambda self, x: (x @ x.mT, x.mT @ x, x @ x[0, 0].T))

@@ -12,7 +12,7 @@ from kexp.compiler.codegen import memory, python, schedule, sequences
 from kexp.compiler.codegen.schedule import Address
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step, leaves
 from kexp.compiler.kernels import Kernels
-from kexp.compiler.layouts import Dims, Layout, channels_last_strides, dense_strides, is_dense, viewed
+from kexp.compiler.layouts import Dims, Layout, as_transposed, channels_last_strides, dense_strides, is_dense, viewed
 from kexp.compiler.printer import Call, Var, with_variables
 from kexp.compiler.shapes import equal, plain, same_shape
 from kexp.kernels.conv_spec import Conv
@@ -122,6 +122,8 @@ class _Scheduler:
             return tensor
         if step.kind == "narrow":  # a part of a merged GEMM, which in eager has memory of its own
             return self.schedule.once("{}.clone(memory_format=torch.contiguous_format)", tensor)
+        if is_dense(step.shape, step.strides) and (copy := self._untransposed(step)):
+            return copy.base
         if not is_buffer and is_dense(step.shape, step.strides):
             return self.schedule.once("{}.contiguous()", tensor)
         return self.schedule.once("restrided({}, {})", tensor, step.strides)
@@ -158,7 +160,23 @@ class _Scheduler:
         return self._layouts[step]
 
     def _view_layout(self, step: Step) -> Layout | None:
-        return viewed(step, self.layout(step.args[0])) if self.keep_layouts and step.kind in VIEWS else None
+        if not self.keep_layouts or step.kind not in VIEWS:
+            return None
+        layout = viewed(step, self.layout(step.args[0]))
+        return viewed(step, copy) if not layout and (copy := self._untransposed(step.args[0])) else layout
+
+    def _untransposed(self, step: Step) -> Layout | None:
+        """A contiguous copy of a kernel's result that is channels-last or transposed. torch's own is slower."""
+        layout = self._layouts.get(step) or self._view_layout(step)
+        if not layout or not layout.is_buffer or is_dense(step.shape, layout.strides):
+            return None
+        if step not in self._gathered and (sizes := as_transposed(step.shape, layout.strides)):
+            assert step.dtype is not None
+            self._gathered[step] = copy = Layout(self.schedule.fresh(), dense_strides(step.shape), is_buffer=True)
+            self.schedule.add(schedule.Allocate(copy.base, step.shape, None, step.dtype))
+            addresses = self._address(step, layout), Address(copy.base)
+            self._call(self._function("run_transpose", sequence.FILE), *addresses, *sizes, step.dtype.itemsize, THREADS)
+        return self._gathered.get(step)
 
     def _copied(self, tensor: Var, shape: Dims) -> Layout:
         """It costs nothing where the tensor turns out to be contiguous."""
@@ -188,6 +206,8 @@ class _Scheduler:
         layout = self.layout(step)
         if is_dense(step.shape, layout.strides):
             return self._address(step, layout)
+        if copy := self._untransposed(step):
+            return Address(copy.base)
         if not (layout.is_buffer and layout.strides[-1] == 1 and len(step.shape) <= MAX_COPIED_RANK):
             return self._address(step, self._copied(self.variable(step), step.shape))
         if step not in self._gathered:  # such as the first token of each sequence, which a pooler takes

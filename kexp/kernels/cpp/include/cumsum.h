@@ -7,6 +7,7 @@ namespace kexp {
 namespace {
 
 constexpr int MAX_COLUMNS = 1024;  // of a task, where the summed axis is not the last
+constexpr int AHEAD_BYTES = 2048;  // by which a prefetch leads
 
 // Lane i takes the sum of lanes 0 to i.
 template <int distance = 1>
@@ -42,6 +43,7 @@ void cumsum_rows(const T* x, T* out, int64_t rows, int64_t width, int64_t availa
                 for (int other = 0; other < share.thread; other++) carried += totals[row % 2][other];
             }
             share.sweep<1, 1>([&](int64_t column, int count, int) KEXP_LAMBDA {
+                prefetch(from + column, AHEAD_BYTES), prefetch(to + column, AHEAD_BYTES);
                 const Doubles values = as_doubles(load(from + column, count));
                 const dvec low = running_sums(values.low), high = running_sums(values.high) + low[HALF - 1];
                 store(to + column, as_floats({carried + low, carried + high}), count);
@@ -65,6 +67,7 @@ void cumsum(const T* x, T* out, int64_t outer, int64_t width, int64_t inner, int
             for (int64_t slot = 0; slot * LANES < tile.end; slot++) sums[slot] = Doubles{};
             for (int64_t row = 0, at = task / tiles * width * inner + start; row < width; row++, at += inner) {
                 tile.sweep<1, 1>([&](int64_t column, int count, int) KEXP_LAMBDA {
+                    prefetch(x + at + column, AHEAD_BYTES), prefetch(out + at + column, AHEAD_BYTES);
                     Doubles& sum = sums[column / LANES];
                     sum = sum + as_doubles(load(x + at + column, count));
                     store(out + at + column, as_floats(sum), count);

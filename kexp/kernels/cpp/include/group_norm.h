@@ -8,7 +8,7 @@
 namespace kexp {
 namespace {
 
-constexpr int AHEAD_BYTES = 2048;  // the sums take long enough to hide a fetch from memory
+constexpr int AHEAD_BYTES = 2048;  // by which a prefetch leads; without any, a large tensor takes a third longer
 
 template <class Number>
 struct Moments {
@@ -82,6 +82,7 @@ struct GroupNorm {
             const vec shift = own * standard.rest + (bias ? broadcast(bias + channel + member) : vec{});
             const Share part{most(0, share.begin - start), least(pixels, share.end - start)};
             part.sweep<2, 1>([&](int64_t pixel, int count, int) KEXP_LAMBDA {
+                prefetch(from + start + pixel, AHEAD_BYTES);
                 epilogue((load(from + start + pixel, count) - standard.mean) * scale + shift, row, pixel, count);
             });
         }
@@ -157,6 +158,7 @@ struct GroupNorm {
         });
         for (int64_t pixel = begin; pixel < end; pixel++) {
             row.sweep<2, 1>([&](int64_t i, int count, int) KEXP_LAMBDA {
+                prefetch(own.x + pixel * own.channels + i, AHEAD_BYTES);
                 const vec centred = load(own.x + pixel * own.channels + i, count) - load(means + i, count);
                 own.epilogue(centred * load(factors + i) + load(rests + i), pixel, i, count);
             });

@@ -35,6 +35,7 @@ struct Pooling {
     static constexpr bool AVERAGES = same<Kind, Total<true>>;
     static constexpr int GROUP = 4;    // vectors that share the loops over a window
     static constexpr int LINE = 2048;  // floats
+    static constexpr int AHEAD_BYTES = 2048;  // by which a prefetch leads
     static constexpr int MAX_STRIDE = 16, MAX_TAPS = 128;  // past these, a vector for each window is less work
 
     Axis depth, height, width;
@@ -49,6 +50,7 @@ struct Pooling {
     KEXP_INLINE int64_t counted(Window window) const { return counts_padding ? window.padded : window.count; }
 
     KEXP_INLINE void write(T* to, vec value, vec elements, int count) const {
+        prefetch(to, AHEAD_BYTES);
         store(to, AVERAGES ? value / (divisor ? splat(divisor) : elements) : value, count);
     }
 
@@ -65,8 +67,12 @@ struct Pooling {
                 const T* row = plane;
                 for (int64_t h = rows.high; h > 0; h--, row += down) {
                     const T* tap = row;
-                    for (int64_t w = wide; w > 0; w--, tap += across)
-                        KEXP_UNROLL for (int i = 0; i < n; i++) found[i] = combine(found[i], load(tap + i * LANES, count));
+                    for (int64_t w = wide; w > 0; w--, tap += across) {
+                        KEXP_UNROLL for (int i = 0; i < n; i++) {
+                            prefetch(tap + i * LANES, AHEAD_BYTES);
+                            found[i] = combine(found[i], load(tap + i * LANES, count));
+                        }
+                    }
                 }
             }
             KEXP_UNROLL for (int i = 0; i < n; i++) use(offset + i * LANES, found[i], count);

@@ -34,3 +34,39 @@ static void copy_rows(
     });
 }
 KEXP_EXPORT(copy_rows)
+
+// Each tile goes through a buffer, since rows that lie a power of two apart would evict one another from the cache.
+template <class T>
+static void transpose_as(const T* from, T* to, int64_t batch, int64_t rows, int64_t columns, int64_t threads) {
+    constexpr int64_t TILE = 64, ELEMENTS_PER_THREAD = 4096;
+    const int64_t down = (rows + TILE - 1) / TILE, across = (columns + TILE - 1) / TILE, tasks = batch * down * across;
+    const int64_t useful = batch * rows * columns / ELEMENTS_PER_THREAD;
+    kexp::parallel(useful < threads ? useful : threads, [=](int thread, int team) {
+        T tile[TILE * TILE];
+        for (int64_t task = tasks * thread / team; task < tasks * (thread + 1) / team; task++) {
+            const int64_t start = task / across / down * rows * columns;
+            const int64_t row = task / across % down * TILE, column = task % across * TILE;
+            const int64_t high = rows - row < TILE ? rows - row : TILE;
+            const int64_t wide = columns - column < TILE ? columns - column : TILE;
+            const T* source = from + start + row * columns + column;
+            if (across > 1) {
+                for (int64_t i = 0; i < high; i++) memcpy(tile + i * wide, source + i * columns, wide * sizeof(T));
+                source = tile;
+            }
+            for (int64_t j = 0; j < wide; j++) {
+                T* const line = to + start + (column + j) * rows + row;
+#pragma GCC unroll 8
+                for (int64_t i = 0; i < high; i++) line[i] = source[i * wide + j];
+            }
+        }
+    });
+}
+
+// Copies [batch, rows, columns] to [batch, columns, rows], as between channels-last and contiguous memory.
+static void run_transpose(
+    const void* from, void* to, int64_t batch, int64_t rows, int64_t columns, int64_t item_bytes, int64_t threads) {
+    if (item_bytes == 2) transpose_as((const uint16_t*)from, (uint16_t*)to, batch, rows, columns, threads);
+    else if (item_bytes == 4) transpose_as((const uint32_t*)from, (uint32_t*)to, batch, rows, columns, threads);
+    else transpose_as((const uint64_t*)from, (uint64_t*)to, batch, rows, columns, threads);
+}
+KEXP_EXPORT(run_transpose)
