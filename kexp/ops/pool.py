@@ -142,6 +142,11 @@ def cases(shape: Shape) -> list[Case]:
 
 def counts(shape: Shape, **options: Any) -> Counts:
     images.require_rank(shape, 3, 5)
+    for key in ("size", "stride", "padding", "dilation"):
+        if isinstance(options[key], list) and len(options[key]) != len(shape) - 2:
+            raise KexpError(f"op.{key} is {options[key]}; give one number, or one for each of {len(shape) - 2} axes.")
+    if np.min(options["size"]) < 1:
+        raise KexpError(f"op.size is {options['size']}; give sizes of 1 or more.")
     if options["kind"] == "avg" and np.any(np.array(options["dilation"]) != 1):
         raise KexpError("Only max pooling has a dilation; set op.dilation=1.")
     if options["divisor_override"] is not None and (options["kind"] == "max" or options["adaptive"] or len(shape) == 3):

@@ -85,6 +85,7 @@ CASES = {
         ["amax over an axis", "argmax over an axis", CONV, "mean over an axis"],
     ),
     "cumsum": (lambda self, x: (x.cumsum(-1), self.conv(x).cumsum(2)), ["cumsum", CONV]),
+    "to a single number": (lambda self, x: x.flatten().round().min(0).indices, ["argmin over an axis"]),
     "axes that are apart": (lambda self, x: self.conv(x).sum((0, 3)), [CONV]),
 }
 NAMES = [pytest.param(name, marks=[] if name == "max pool" else [full]) for name in CASES]

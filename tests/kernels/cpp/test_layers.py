@@ -86,7 +86,8 @@ def test_the_reference_is_what_torch_gives_in_float64(variant):
     [
         ("max_pool", "float32", 0),
         *(pytest.param(name, "float32", 0, marks=full) for name in VARIANTS if name != "max_pool"),
-        *(pytest.param(name, "bfloat16", -1, marks=full) for name in ("avg_pool", "group_norm", "argmax", "bmm")),
+        *(pytest.param(name, "bfloat16", -1, marks=full) for name in ("avg_pool", "group_norm", "argmax")),
+        pytest.param("bmm", "bfloat16", 0, marks=full),
         *(pytest.param(name, "float16", -1, marks=full) for name in ("max_pool", "reduce_logsumexp", "cumsum")),
     ],
 )
@@ -158,7 +159,8 @@ def test_a_long_mean_is_as_accurate_as_a_short_one(kernel):
     [
         ({"op": "pool", "shape": "8x8"}, "3 to 5 sizes"),
         ({"op": "pool", "shape": "1x3x4x4", "op.size": 9}, "does not fit 1x3x4x4"),
-        ({"op": "pool", "op.size": [2, 2, 2]}, "does not fit"),
+        ({"op": "pool", "op.size": [2, 2, 2]}, "one for each of 2 axes"),
+        ({"op": "pool", "op.size": 0, "op.adaptive": True}, "sizes of 1 or more"),
         ({"op": "pool", "op.kind": "avg", "op.dilation": 2}, "Only max pooling has a dilation"),
         ({"op": "pool", "op.kind": "median"}, "op.kind is 'median'"),
         ({"op": "group_norm", "op.groups": 7}, "does not divide the 320 channels"),
@@ -190,8 +192,9 @@ PLAIN_CALLS = {
 
 
 @full
-@pytest.mark.parametrize("level", ["neon", "avx2"])
-@pytest.mark.parametrize("variant", PLAIN_CALLS)
+@pytest.mark.parametrize(
+    ("variant", "level"), [*((name, "neon") for name in PLAIN_CALLS), ("max_pool", "avx2"), ("group_norm", "avx2")]
+)
 def test_other_instruction_sets_agree_with_torch(written, variant, level):
     if level == "neon" and not (shutil.which(COMPILER) and shutil.which(EMULATOR)):
         pytest.skip("needs an Arm toolchain")

@@ -117,7 +117,8 @@ constexpr int TILE_SLOTS = TILE_COLUMNS / LANES;
 template <class Kind, class T>
 KEXP_INLINE Partial reduce_slot(const T* x, int64_t stride, int64_t first, int64_t last, int count) {
     auto block_at = [&](auto& values, int64_t row) KEXP_LAMBDA {
-        KEXP_UNROLL for (unsigned i = 0; i < sizeof values / sizeof(vec); i++) values[i] = load(x + (row + i) * stride, count);
+        constexpr int n = sizeof values / sizeof(vec);
+        KEXP_UNROLL for (int i = 0; i < n; i++) values[i] = load(x + (row + i) * stride, count);
         return Kind::of(values, row);
     };
     vec block[BLOCK_ROWS], one[1];
@@ -208,7 +209,7 @@ bool reduce(const T* x, Out* out, int64_t outer, int64_t width, int64_t inner, i
     if (parts > 1 && !(kept = (Partial*)aligned_alloc(64, tasks * parts * TILE_SLOTS * sizeof(Partial)))) return false;
     parallel(least(threads, tasks * parts), [&](int thread, int team) {
         Partial found[TILE_SLOTS];
-        for (int64_t index = tasks * parts * thread / team, end = tasks * parts * (thread + 1) / team; index < end; index++) {
+        for (int64_t index = tasks * parts * thread / team; index < tasks * parts * (thread + 1) / team; index++) {
             const Tile tile = tile_of(index / parts);
             const int64_t first = index % parts * length, last = least(rows, first + length);
             reduce_rows<Kind>(kept ? kept + index * TILE_SLOTS : found, tile.x, stride, first, last, tile.columns);
