@@ -28,6 +28,7 @@ StepKind = Literal[
     "reshape", "permute", "narrow", "expand", "contiguous",
     "pointwise", "reduction", "lookup", "cat", "linear", "matmul", "attention", "shaped",
     "conv",  # `detail` is its geometry
+    "weight_norm",  # of two weights, so a convolution can pack its result
     "pad",  # with zeros, along an image's spatial axes
     "pool",  # `detail` has the options of that op
     "group_norm",  # or an instance norm; `detail` is the number of groups

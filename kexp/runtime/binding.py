@@ -103,9 +103,9 @@ class Binder:
         """Bind a convolution's weight, which is always packed, and its bias."""
         if (sums := self.kernels.get(spec["sums"])) is None:
             raise Unbindable(NO_KERNEL)
-        pack = functools.partial(pack_filters, sums, *spec["geometry"])
-        format = ("filters", sums._name, repr(spec["geometry"]))
-        packed_at = self._copy(format, self._weights([spec["weight"]]), pack).data_ptr()
+        format = ("filters", sums._name, repr(spec["geometry"]), spec["norm_axis"])
+        pack = functools.partial(_pack_filters, sums, spec)
+        packed_at = self._copy(format, self._weights(spec["weights"]), pack).data_ptr()
         bias_at = self._address(self._weights([spec["bias"]])) if spec["bias"] else 0
         convolve_at = ctypes.cast(sums.convolve, ctypes.c_void_p).value
         return functools.partial(self.function(library, "run_conv"), convolve_at, packed_at, spec["filters"], bias_at)
@@ -141,6 +141,12 @@ class Binder:
 
 def _pack(library: ctypes.CDLL, transposed: bool, *weights: torch.Tensor) -> torch.Tensor:
     return pack_panels(library, _merged(weights, transposed))
+
+
+def _pack_filters(library: ctypes.CDLL, spec: Mapping[str, Any], *weights: torch.Tensor) -> torch.Tensor:
+    weight = weights[0] if spec["norm_axis"] is None else torch._weight_norm(weights[0], weights[1], spec["norm_axis"])
+    stride, padding, dilation, groups, is_transposed = spec["geometry"]
+    return pack_filters(library, stride, padding, dilation, groups, is_transposed, weight)
 
 
 def _pack_rounded(

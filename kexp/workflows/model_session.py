@@ -63,12 +63,12 @@ def anchored(config: C) -> C:
     """With absolute paths, which a later stage can follow from any folder."""
     model = dict(config.model)
     if model.get("path"):
-        model["path"] = _existing("model.path", str(model["path"]))
+        model["path"] = existing_path("model.path", str(model["path"]))
     if (name := model.get("id")) and (str(name).startswith(("/", ".", "~")) or Path(str(name)).exists()):
-        model["id"] = _existing("model.id", str(name))
+        model["id"] = existing_path("model.id", str(name))
         if not Path(model["id"]).is_dir():
             raise KexpError(f"model.id is the file {name}. Give the folder that save_pretrained made.")
-    return dataclasses.replace(config, model=model, inputs=config.inputs and _existing("inputs", config.inputs))
+    return dataclasses.replace(config, model=model, inputs=config.inputs and existing_path("inputs", config.inputs))
 
 
 def model_device(config: ModelConfig) -> DeviceSpec:
@@ -122,7 +122,7 @@ def model_session(
         yield ModelSession(run, bench, scenarios)
 
 
-def _existing(key: str, text: str) -> str:
+def existing_path(key: str, text: str) -> str:
     path = Path(text).expanduser().absolute()
     if not path.exists():
         raise KexpError(f"{key} is {text!r}, but there is no {path}.")

@@ -15,7 +15,7 @@ from kexp.models.precision.real_inputs import Accuracy
 from kexp.records import MixMeasured, Record
 from kexp.tracking import Run
 from kexp.workflows.config.schema import VerdictConfig
-from kexp.workflows.model_session import ModelSession
+from kexp.workflows.model_session import ModelSession, existing_path
 from kexp.workflows.plots import plot_mixes
 
 
@@ -31,8 +31,8 @@ def check_precision(config: VerdictConfig) -> None:
             raise KexpError(f"accuracy.loss is {loss!r}; give auto, cosine, kl or package.module:function.")
         if limit is None:
             raise KexpError("With a loss of your own, give accuracy.max_loss too.")
-    if file and config.model.get("name") != "python" and not Path(file).expanduser().exists():
-        raise KexpError(f"accuracy.inputs is {file!r}, but there is no such file.")
+    if file and config.model.get("name") != "python":
+        existing_path("accuracy.inputs", file)
 
 
 def accuracy_plan(session: ModelSession, config: VerdictConfig) -> tuple[Accuracy, Criterion] | None:
@@ -45,7 +45,7 @@ def accuracy_plan(session: ModelSession, config: VerdictConfig) -> tuple[Accurac
     if config.precision == "bfloat16" and scenario.model.dtype != "float32":
         raise KexpError(f"precision=bfloat16 is for a float32 model, and this one is {scenario.model.dtype}.")
     is_a_file = keys.inputs and scenario.model.name != "python"
-    inputs = str(Path(str(keys.inputs)).expanduser().absolute()) if is_a_file else keys.inputs
+    inputs = existing_path("accuracy.inputs", str(keys.inputs)) if is_a_file else keys.inputs
     accuracy = Accuracy(config.precision, scenario, keys.loss, keys.max_loss, inputs, config.seed)
     return accuracy, session.bench.run(criterion, accuracy)
 

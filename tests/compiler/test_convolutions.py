@@ -150,6 +150,18 @@ def test_an_input_that_does_not_fit_raises_as_in_eager(shape, accelerate):
         model(torch.randn(shape))
 
 
+@pytest.mark.parametrize("axis", [0, 2, None])
+def test_a_weight_norm_is_packed_and_follows_both_its_weights(axis, accelerate):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 8, 3, groups=2), dim=axis)
+    model, x = Net(then(lambda y: y), layer).eval(), torch.randn(2, 4, 9)
+    eager, handle = copy.deepcopy(model), accelerate(model, (x,))
+    for name in ("original0", "original1"):
+        for each in (model, eager):
+            getattr(each.layers[0].parametrizations.weight, name).add_(0.5)
+        assert_like_eager(model, eager, x)
+    assert handle.kernel_calls == {"conv 3, 4 to 8, 2 groups": 2}
+
+
 def test_groups_too_narrow_for_a_vector_stay_in_torch():
     assert specs(Net(then(lambda y: y), nn.Conv2d(4, 4, 3, groups=2)), torch.randn(1, 4, 5, 5)) == ["conv2d"]
 

@@ -166,6 +166,14 @@ def test_too_few_real_inputs_are_refused_with_what_to_give(context, tmp_path):
         criterion(context, dataclasses.replace(repeated, inputs=None))
 
 
+def test_a_first_axis_that_is_a_sequence_is_not_split_into_inputs(context, tmp_path):
+    (tmp_path / "model.py").write_text(MODEL.replace("self.probe(x)", "self.probe(x.cumsum(0))"))
+    save_file({"x": torch.randn(200, 64)}, tmp_path / "x.safetensors")
+    scenario = Scenario(ModelSpec("file", {"path": str(tmp_path / "model.py"), "sizes": {}}))
+    with pytest.raises(KexpError, match="there are 1"):
+        splits(Accuracy("int8", scenario, "cosine", None, str(tmp_path / "x.safetensors"), 0), CPU)
+
+
 def test_padding_does_not_count_and_a_lone_logit_does():
     wanted, mask = {"logits": torch.randn(1, 4, 9)}, torch.tensor([[True, True, False, False]])
     got = {"logits": wanted["logits"] * mask[..., None]}

@@ -1,9 +1,10 @@
-"""Shape rules for convolutions, and for the zero padding that may come before one."""
+"""Shape rules for convolutions, and for the zero padding and the weight norm that may come before one."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from kexp.compiler.capture.shape_rules import RULES, rule
@@ -92,6 +93,12 @@ def _conv_transpose(
 for _rank in (1, 2, 3):
     for _name, _rule in ((f"conv{_rank}d", _conv), (f"conv_transpose{_rank}d", _conv_transpose)):
         RULES[_name] = functools.partial(_rule, getattr(F, _name))
+
+
+@rule("_weight_norm")
+def weight_norm(sizes: Sizes, v: Step, g: Step, dim: int = 0) -> Step | None:
+    is_of_weights = v.kind == g.kind == "weight" and type(dim) is int
+    return Step("weight_norm", torch._weight_norm, (v, g, dim), shape=v.shape) if is_of_weights else None
 
 
 @rule()

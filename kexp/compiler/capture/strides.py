@@ -80,7 +80,7 @@ class EagerStrides:
         if step.kind != "call" and step.function is F.batch_norm and (last := self._channels_last(step, step.args[0])):
             return last
         if step.function is F.rms_norm or (step.kind != "call" and step.function in COMPOSITE):
-            return self._row_major(step, step.inputs)
+            return self._row_major(step, step.inputs[:1] if step.function is F.batch_norm else step.inputs)
         if step.kind in ("pointwise", "shaped"):
             return self._pointwise(step)
         if step.kind == "cat":
@@ -137,6 +137,8 @@ class EagerStrides:
 
     def _channels_first(self, x: Step) -> frozenset[Guard] | None:
         """The guards under which it does not look channels-last. That can hang on strides of axes of size 1."""
+        if x.kind == "weight_norm":  # a guard on it would have it computed in each call
+            return self._channels_first(x.args[0])
         known, example = self.derived.get(x), self.recording.strides.get(x)
         shape = tuple(map(self.recording.sizes.hint, x.shape))
         is_clear = isinstance(x.shape[1], int) and shape[1] > 1 and max(shape[2:]) > 1

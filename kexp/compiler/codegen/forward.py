@@ -289,17 +289,19 @@ class _Scheduler:
         fields = self._epilogue_fields(others, step.detail.epilogue, (plain(batch * math.prod(size)), filters))
         is_reshaped = all(user.kind in ("reshape", "contiguous") for user in self.users[step])
         is_first = is_dense(step.shape, step.strides) if step.strides else is_reshaped or not self.keep_layouts
+        *weights, norm_axis = weight.args if weight.kind == "weight_norm" else (weight, None)
         binding = {
             "file": file,
             "sums": str(PurePosixPath(file).with_name(SUMS)),
             "filters": filters,
-            "weight": weight.detail,
+            "weights": [each.detail for each in weights],
+            "norm_axis": norm_axis,
             "bias": bias and bias.detail,
             "geometry": [geometry.stride, geometry.before, geometry.dilation, geometry.groups, geometry.is_transposed],
         }
         (address, strides), unused = self._as_it_lies(x), (1,) * (3 - len(size))
         self._call(
-            self.schedule.bind(_path_name(weight.detail[:-1] or weight.detail), "conv", binding),
+            self.schedule.bind(_path_name(weights[0].detail[:-1] or weights[0].detail), "conv", binding),
             *(address, batch, *unused, *x.shape[2:], *strides[:2], *unused, *strides[2:]),
             *(self._allocate(step, None if is_first else channels_last_strides(step.shape)), *unused, *size, is_first),
             *(params["block_rows"], params["block_depth"], THREADS, *fields),

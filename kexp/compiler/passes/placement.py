@@ -40,7 +40,7 @@ def as_kernel(step: Step, graph: Graph) -> Step | None:
         (x, weight, bias), geometry = (arg and source(arg) for arg in args), step.detail
         if x.kind == "pad" and not geometry.is_transposed:
             x, geometry = x.args[0], geometry.padded(*x.detail)
-        is_constant = all(each.kind == "weight" for each in (weight, bias) if each)
+        is_constant = weight.kind in ("weight", "weight_norm") and (bias is None or bias.kind == "weight")
         fills_vectors = geometry.groups == 1 or geometry.filters >= MIN_GROUP_FILTERS * geometry.groups
         if graph.device.type == "cpu" and is_constant and (fills_vectors or geometry.is_depthwise):
             spec, args, kwargs = Conv(dtype, geometry, bool(bias)), (x, weight, bias), {}

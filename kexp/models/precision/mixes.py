@@ -39,7 +39,7 @@ class Mixes:
                 choice = yield from self.selection.with_gated_rewrites(
                     Choice(**vars(compiled), checks=self.exact.checks)
                 )
-                judged = self._measured(choice, "judge", chosen.speedup)
+                judged = self._measured(chosen.name, choice, "judge", chosen.speedup)
                 yield judged
                 if judged.passed:
                     return choice
@@ -94,19 +94,19 @@ class Mixes:
         arms, gains = {"exact": self.exact.candidate, "mix": compiled.candidate}, []
         for scenario in self.selection.plan.scenarios:
             gains.append((yield from self.selection.stages(scenario).gains(arms))["mix"])
-        measured = self._measured(compiled, "choose", math.exp(fmean(gains)))
+        measured = self._measured(name, compiled, "choose", math.exp(fmean(gains)))
         yield measured
         self.passed += [(measured, compiled)] if measured.passed else []
         return measured.passed
 
-    def _measured(self, compiled: Compiled, split: str, speedup: float) -> MixMeasured:
+    def _measured(self, name: str, compiled: Compiled, split: str, speedup: float) -> MixMeasured:
         """While choosing, the bound is a forecast: what as many such losses as will be judged would give."""
         precisions, limit = compiled.variant.mix.precisions, self.criterion.max_loss
         losses, agreement = self.bench.run(measuring.losses, self.accuracy, compiled.candidate, split)
         forecast = [MARGIN * loss for loss in itertools.islice(itertools.cycle(losses), self.criterion.inputs["judge"])]
         bound = upper_bound(losses if split == "judge" else forecast, limit)
-        exact = tuple(name for layer in self.layers for name in layer if name not in precisions)
-        name, sha256 = compiled.variant.name.partition(",")[0], compiled.candidate.sha256
+        exact = tuple(weight for layer in self.layers for weight in layer if weight not in precisions)
+        sha256 = compiled.candidate.sha256
         return MixMeasured(name, sha256, split, tuple(losses), agreement, bound, limit, speedup, exact)
 
 

@@ -14,13 +14,15 @@ import torch
 from kexp.errors import KexpError
 from kexp.gates.accuracy import FEWEST_INPUTS
 from kexp.models import inputs
-from kexp.models.scenario import GREEDY, ModelCall, Scenario, map_leaves, named_leaves, tensors_in
+from kexp.models.accuracy.compare import named_values
+from kexp.models.scenario import GREEDY, ModelCall, Scenario, copied, map_leaves, named_leaves, tensors_in
 from kexp.models.sources.loading import load
 from kexp.models.sources.python import PythonSource, user_function
 from kexp.models.sources.source import Source
 from kexp.models.text import read_requests
 
 MOST_INPUTS = 400  # of which 250 are judged: more would tighten the bound by under a seventh of the limit
+MAX_BATCH_ERROR = 0.02  # relative: above what half precision rounds differently at another batch size
 ANSWER_TOKENS = 8  # that an encoder-decoder is judged on
 
 
@@ -50,11 +52,12 @@ def splits(accuracy: Accuracy, device: torch.device) -> Splits:
     file, rng = accuracy.inputs or timed.inputs, random.Random(accuracy.seed)
     if isinstance(source, PythonSource):
         path, batches = _made_by_run(source, accuracy.inputs)
-        calls = _without_continuations(_distinct(row for batch in batches for row in _rows(batch)))
+        calls = _without_continuations(_distinct(_inputs_in(batches, source, Scenario(timed.model, submodule=path))))
     elif file is None:
         calls = []
     elif inputs.holds_tensors(file):
-        calls = _distinct(_rows(inputs.sample(dataclasses.replace(timed, inputs=file), device)))
+        saved = inputs.sample(dataclasses.replace(timed, inputs=file), device)
+        calls = _distinct(_inputs_in([saved], source, Scenario(timed.model)))
     else:
         requests = list(dict.fromkeys(read_requests(Path(file))))
         requests = rng.sample(requests, min(len(requests), 2 * MOST_INPUTS))
@@ -92,16 +95,40 @@ def _made_by_run(source: PythonSource, function: str | None) -> tuple[str, list[
     return path, [map_leaves(lambda name, x: 0 if name.endswith("['logits_to_keep']") else x, call) for call in calls]
 
 
-def _rows(call: ModelCall) -> list[ModelCall]:
-    """The first axis of the first tensor is the batch."""
-    batch = tensors_in(call)[0].shape[:1]
-    if tensors_in(call)[0].dim() < 2:
-        return [call]
+def _inputs_in(calls: list[ModelCall], source: Source, scenario: Scenario) -> list[ModelCall]:
+    """Each row is an input if the first axis is a batch. If it is a sequence, for example, each call is one."""
+    probe = next((call for call in calls if _row_count(call) > 1), None)
+    if probe is None or not _has_independent_rows(probe, source, scenario):
+        return calls
+    return [_rows(call, row, 1) for call in calls for row in range(_row_count(call))]
 
-    def row(index: int) -> ModelCall:
-        return map_leaves(lambda _, x: x[index : index + 1] if torch.is_tensor(x) and x.shape[:1] == batch else x, call)
 
-    return [row(index) for index in range(batch[0])]
+def _has_independent_rows(call: ModelCall, source: Source, scenario: Scenario) -> bool:
+    """Whether each of two rows gives alone what it gives beside the other."""
+
+    def output(first: int, count: int) -> torch.Tensor:
+        values = named_values(scenario.play(source.module, copied(_rows(call, first, count))))
+        return (
+            next(x for _, x in values if torch.is_tensor(x) and x.dim() and x.is_floating_point()).float().nan_to_num()
+        )
+
+    try:
+        together, alone = output(0, 2), torch.cat([output(0, 1), output(1, 1)])
+        return bool((together - alone).norm() <= MAX_BATCH_ERROR * together.norm())
+    except Exception:  # the model takes no such part of a call
+        return False
+
+
+def _row_count(call: ModelCall) -> int:
+    return len(first) if (first := tensors_in(call)[0]).dim() > 1 else 1
+
+
+def _rows(call: ModelCall, first: int, count: int) -> ModelCall:
+    if (lead := tensors_in(call)[0]).dim() < 2:
+        return call
+    return map_leaves(
+        lambda _, x: x[first : first + count] if torch.is_tensor(x) and x.shape[:1] == lead.shape[:1] else x, call
+    )
 
 
 def _distinct(calls: Iterable[ModelCall]) -> list[ModelCall]:
