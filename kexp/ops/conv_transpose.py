@@ -2,7 +2,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from kexp.ops import convolution
+from kexp.ops import convolution, images
 from kexp.ops.geometry import PerAxis
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Op
@@ -92,6 +92,6 @@ OP = Op(
     scale=convolution.scale_of(reference, filter_norms),
     constants=("weight",),
     summed=lambda shape: 1,  # the scale already grows with the length of the sum
-    axes=convolution.AXES,
+    axes=images.AXES,
     shape_of=convolution.shape_of,
 )

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from kexp.ops import images
 from kexp.ops.cases import timed_cases
-from kexp.ops.geometry import Geometry
+from kexp.ops.geometry import WINOGRAD_SHARE, Geometry
 from kexp.ops.inputs import Sampler
 from kexp.ops.linear import VALUES
 from kexp.ops.op import Arguments, Counts, row_peak
@@ -16,7 +17,6 @@ from kexp.records import Case, Shape
 
 Geometries = dict[str, tuple[Shape, dict[str, Any]]]  # by name: a shape, and the options that are not plain
 
-AXES = "NxCx..."
 SPECIAL_PERIOD = 22  # pixels for each NaN or infinity, so that most outputs have none in their patch
 PLAIN = {"out_channels": 20, "kernel": 3, "stride": 1, "padding": 1, "dilation": 1, "groups": 1}
 # Each takes another path through a usual kernel, or lies just past a vector, a tile or a block.
@@ -128,8 +128,9 @@ def counts(shape: Shape, has_bias: bool, channels_last: bool, **options: Any) ->
     geometry = Geometry.of(shape, **options)
     written = shape[0] * geometry.filters * math.prod(geometry.output_size(shape[2:]))
     read = math.prod(shape) + math.prod(geometry.weight_shape) + has_bias * geometry.filters
-    return Counts(geometry.flops(shape), read + written, written)
+    flops = geometry.flops(shape) * (WINOGRAD_SHARE if geometry.suits_winograd else 1)  # a roofline needs the fewest
+    return Counts(round(flops), read + written, written)
 
 
 def shape_of(x: torch.Tensor, *rest: Any) -> Shape:
-    return tuple((x.movedim(-1, 1) if rest[-1] else x).shape)
+    return images.shape_of(x, channels_last=rest[-1])

@@ -9,6 +9,9 @@ from typing import Any
 from kexp.errors import KexpError
 from kexp.records import Shape, shape_text
 
+MIN_WINOGRAD_CHANNELS = 16  # on either side; with fewer, its transforms cost more than they save
+WINOGRAD_SHARE = 4 / 9  # of a direct convolution's multiplications, for F(2x2, 3x3)
+
 PerAxis = int | list[int]  # as an option: one value for all spatial axes, or one for each
 
 
@@ -90,6 +93,12 @@ class Geometry:
         return self.groups == self.channels == self.filters > 1
 
     @property
+    def suits_winograd(self) -> bool:
+        is_plain = (self.kernel[-2:], self.stride[-2:], self.dilation[-2:]) == ((3, 3), (1, 1), (1, 1))
+        is_deep = min(self.channels, self.filters) >= MIN_WINOGRAD_CHANNELS
+        return is_plain and is_deep and self.groups == 1 and not self.is_transposed
+
+    @property
     def margins(self) -> Shape:
         """For each axis, the extent of the dilated kernel less the padding."""
         axes = zip(self.kernel, self.dilation, self.before, self.after, strict=True)
@@ -113,5 +122,6 @@ class Geometry:
         return tuple(max((length - 1) * stride + margin, 1) for length, stride, margin in axes)
 
     def flops(self, shape: Shape) -> int:
+        """Of a direct convolution."""
         pixels = shape[2:] if self.is_transposed else self.output_size(shape[2:])
         return 2 * shape[0] * math.prod(pixels) * math.prod(self.weight_shape)

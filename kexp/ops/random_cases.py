@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kexp.errors import KexpError
+from kexp.ops import images
 from kexp.ops.inputs import LAYOUTS, Sampler
 from kexp.ops.op import Op
 from kexp.records import Case, Shape, Workload, shape_text
@@ -24,7 +25,8 @@ def random_cases(op: Op, workload: Workload, listed: Sequence[Case], seed: int) 
     templates = [case for case in listed if not case.optional and case.values != "saved"]
     while len(cases) < COUNT:
         template = rng.choice(templates)
-        shape = [_size(rng) for _ in range(len(op.axes.split("x")) if op.axes else rng.choice((1, 2, 2, 2, 3, 4)))]
+        rank = len(op.axes.split("x")) if op.axes else rng.choice((1, 2, 2, 2, 3, 4))
+        shape = [_size(rng) for _ in range(len(template.shape) if op.axes == images.AXES else rank)]
         shape[-2:] = (
             [max(size, LEAST_SIZE) for size in shape[-2:]] if op.axes else [*shape[-2:-1], max(shape[-1], LEAST_SIZE)]
         )

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from kexp.errors import KexpError
+from kexp.ops import images
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Op
 from kexp.records import Case, OpSpec
@@ -67,7 +68,7 @@ def read_arguments(spec: OpSpec, op: Op, dtype: torch.dtype | None = None) -> Ar
     assert spec.inputs is not None
     values = read_tensors(Path(spec.inputs))
     small = (2,) * len((op.axes or "RxC").split("x"))
-    if (op.axes or "").endswith("...") and torch.is_tensor(x := values.get("x")) and x.dim() > 2:
+    if op.axes == images.AXES and torch.is_tensor(x := values.get("x")) and x.dim() > 2:
         small = (1, *(x.movedim(-1, 1) if spec.options.get("channels_last") else x).shape[1:])  # to fit the options
     example = op.inputs(Sampler(Case("example", small), torch.float32), small, **spec.options)
     arguments = []

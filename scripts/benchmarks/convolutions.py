@@ -19,7 +19,6 @@ from benchmarks.engines import OnnxRuntimeNetwork, OpenVinoNetwork, TorchNetwork
 from benchmarks.searching import open_bench, store
 from benchmarks.tables import heading, row
 
-from kexp import ops
 from kexp.devices import host
 from kexp.kernels import cpp
 from kexp.kernels.conv_spec import Conv
@@ -99,15 +98,15 @@ def layers() -> None:
         for workload in resnet_layers():
             default = cpp.default_kernel(spec := Conv.of(workload))
             direct = cpp.conv.build(spec, cpp.conv.Config(**default.params | {"method": "direct"}))
-            measured = {}
+            measured, flops = {}, spec.geometry.flops(workload.shape)
             for kernel in {each.sha256: each for each in (default, direct)}.values():
                 store(bench, kernel)
-                measured[kernel.sha256] = bench.run(jobs.share_of_peak, workload, kernel)
+                measured[kernel.sha256] = bench.run(jobs.share_of_peak, workload, kernel, flops)
             shares.append([measured[kernel.sha256] for kernel in (default, direct)])
             row(
                 spec.label,
                 shape_text(workload.shape),
-                ops.counts(workload).flops / 1e9,
+                flops / 1e9,
                 *(f"{x:.0%}" for x in shares[-1]),
             )
         row("geometric mean", "", "", *(f"{geometric_mean(column):.0%}" for column in zip(*shares, strict=True)))

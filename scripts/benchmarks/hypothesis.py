@@ -23,6 +23,9 @@ REPLICATES = 3
 SMALLER = {
     **dict.fromkeys(("linear", "linear_bfloat16", "linear_int8", "matmul", "gated_mlp"), ("1x1536x576", "16x1536x576")),
     **dict.fromkeys(("rope", "rope_interleaved"), ("1x9x1x64", "1x9x128x64")),
+    **dict.fromkeys(("conv", "conv_transpose"), ("1x128x7x7", "1x128x14x14")),
+    **dict.fromkeys(("pool", "group_norm", "instance_norm", "batch_norm"), ("1x64x7x7", "1x64x28x28")),
+    "bmm": ("12x1x256x64", "12x64x64x64"),
     "attention": ("1x12x1x64", "1x12x64x64"),
     "cross_entropy": ("1x4096", "16x49152"),
 }

@@ -58,13 +58,15 @@ def time_over_copy(context: WorkerContext, workload: Workload, candidate: Candid
     return max(_ratio(kernel, _clock(context, copy, itertools.repeat(()))) for copy in copies)
 
 
-def share_of_peak(context: WorkerContext, workload: Workload, candidate: Candidate) -> float:
-    """Against multiply-adds that never leave the CPU's registers."""
+def share_of_peak(context: WorkerContext, workload: Workload, candidate: Candidate, flops: int = 0) -> float:
+    """Against multiply-adds that never leave the CPU's registers. `flops` replaces the op's own count."""
     library, threads = NativeProbes(context.device, 0).library, context.device.spec.threads
     loop, products = ("dot_bfloat16", 2) if workload.dtype == "bfloat16" else ("multiply_add", 1)
     peak = _clock(context, native.function(library, loop), itertools.repeat((PEAK_REPEATS, threads)))
     peak_flops = products * library.flops_per_repeat() * PEAK_REPEATS * threads
-    return _ratio(peak, _kernel_clock(context, workload, candidate)) * ops.counts(workload).flops / peak_flops
+    return (
+        _ratio(peak, _kernel_clock(context, workload, candidate)) * (flops or ops.counts(workload).flops) / peak_flops
+    )
 
 
 def share_of_read(context: WorkerContext, workload: Workload, candidate: Candidate) -> float:

@@ -8,13 +8,11 @@ from kexp.kernels.cpp.gemm.epilogue import render_epilogue
 from kexp.kernels.cpp.rows.passes import C_TYPES
 from kexp.kernels.cpp.sources import TILES, fill, native_sources
 from kexp.kernels.formula import epilogue_plan
-from kexp.ops.geometry import Geometry
 from kexp.records import Candidate, DeviceSpec, Shape
 
 SUMS = "convolve.cpp"  # the library that all epilogues share
 BLOCK_ROWS = 512
 SHALLOW, DEEP = 128, 512  # terms whose part of a panel stays in the L1 cache, and in L2
-MIN_WINOGRAD_TERMS, MIN_WINOGRAD_FILTERS = 16, 16  # with fewer, the transforms cost more than they save
 
 
 class Config(NamedTuple):
@@ -27,7 +25,7 @@ class Config(NamedTuple):
 def configs(spec: Conv, shape: Shape, device: DeviceSpec) -> list[Config]:
     """The likeliest first, then those that change one choice that can matter."""
     own = spec.geometry
-    method = "depthwise" if own.is_depthwise else "winograd" if _gains_from_winograd(own) else "direct"
+    method = "depthwise" if own.is_depthwise else "winograd" if own.suits_winograd else "direct"
     filters = own.filters if own.is_depthwise else own.filters // own.groups
     is_narrow = filters % 64 and (filters <= 48 or filters % 48 == 0)
     tile, other_tile = reversed(TILES) if is_narrow else TILES
@@ -39,12 +37,6 @@ def configs(spec: Conv, shape: Shape, device: DeviceSpec) -> list[Config]:
         (math.prod(own.kernel) * own.channels // own.groups > SHALLOW, {"block_depth": DEEP}),
     ]
     return [Config(method, tile, BLOCK_ROWS, SHALLOW)._replace(**change) for matters, change in changes if matters]
-
-
-def _gains_from_winograd(own: Geometry) -> bool:
-    is_plain = (own.kernel[-2:], own.stride[-2:], own.dilation[-2:]) == ((3, 3), (1, 1), (1, 1))
-    is_deep = own.channels >= MIN_WINOGRAD_TERMS and own.filters >= MIN_WINOGRAD_FILTERS
-    return is_plain and is_deep and own.groups == 1 and not own.is_transposed
 
 
 def build(spec: Conv, config: Config) -> Candidate:

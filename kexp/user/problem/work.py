@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kexp.ops.geometry import WINOGRAD_SHARE
 from kexp.user.problem.reading import PRODUCTS
 
 INDEXED_WRITES = re.compile(r"__setitem__|copy_|put_|(index|scatter|masked_scatter)\w*_")
@@ -39,7 +40,9 @@ class Work(TorchFunctionMode):
             if name in PRODUCTS:
                 self.flops += 2 * result.numel() * read[0].shape[-1]
             elif re.fullmatch(r"conv(_transpose)?\dd", name) and len(read) > 1:
-                self.flops += 2 * (read[0] if "transpose" in name else result).numel() * read[1][0].numel()
+                flops = 2 * (read[0] if "transpose" in name else result).numel() * read[1][0].numel()
+                is_unstrided = result.shape[-1] >= read[0].shape[-1] - 2 and name in ("conv2d", "conv3d")
+                self.flops += round(flops * WINOGRAD_SHARE) if is_unstrided and read[1].shape[-2:] == (3, 3) else flops
             else:
                 self.flops += max(result.numel(), read[0].numel())
         return result
