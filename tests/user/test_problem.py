@@ -17,6 +17,7 @@ from kexp.search.bundling import write_bundle
 from kexp.user import kernels
 from kexp.user.problem import define, problem_source
 from kexp.user.problem.reading import stored_entry
+from kexp.user.problem.reference import error_scale
 
 MODULE = """
 import torch
@@ -340,3 +341,10 @@ def test_a_bundle_uses_the_problems_own_weights_unless_it_is_given_others(tmp_pa
     for x in (torch.ones(72, 40), torch.ones(2, 40)):  # the second falls back to eager
         assert model(x).equal(torch.nn.functional.linear(x, *own))
         assert model(x, torch.zeros(24, 40), fc_bias=torch.ones(24)).equal(torch.ones(len(x), 24))
+
+
+def test_the_scale_of_a_sharp_softmax_is_underestimated_in_no_row():
+    logits = torch.linspace(-1, 1, 32, dtype=torch.float64).repeat(4000, 1)
+    logits[:, :2] = 300.5  # a relative change r of one of these moves the outputs by 75 r
+    [scale] = error_scale(lambda x: x.softmax(1), [0.5], (logits,), [logits.softmax(1).numpy()], 1)
+    assert scale.min() > 7.5

@@ -17,6 +17,7 @@ NARROW = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 NUDGE = 2.0**-12  # far above float32's rounding, and small enough for a model to respond linearly
 UNFOLDED_BYTES = 64 << 20  # in float64, torch copies a whole batch once for each tap of a convolution
+MAGNIFIED = 8  # a row that moves by less than this many floors is covered by its floor, whatever a nudge finds
 NUDGED_VALUES = 6  # the minimum number of output differences behind each row's scale
 
 
@@ -59,12 +60,20 @@ def error_scale(
     precision: float,
 ) -> list[np.ndarray]:
     """Includes each output's `usual` size, since an op like exp(x) - 1 has as much error on small inputs."""
-    parts = zip(outputs, _sensitivity(model, arguments, outputs), usual, strict=True)
-    return [row_peak(output.astype(np.float64)) + precision * (moved + size) for output, moved, size in parts]
+    peaks, sizes = [row_peak(output.astype(np.float64)) for output in outputs], list(usual)
+    floors = [peak + size for peak, size in zip(peaks, sizes, strict=True)]
+    parts = zip(peaks, _sensitivity(model, arguments, outputs, floors), sizes, strict=True)
+    return [peak + precision * (moved + size) for peak, moved, size in parts]
 
 
-def _sensitivity(model: Callable[..., Any], arguments: Arguments, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Per row, the outputs' change per relative change of the arguments: the size of the terms that cancel in them."""
+def _sensitivity(
+    model: Callable[..., Any], arguments: Arguments, outputs: Sequence[np.ndarray], floors: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Per row, the outputs' change per relative change of the arguments: the size of the terms that cancel in them.
+
+    A row in which few elements move, as in a sharp softmax, is as good as narrow: one nudge can miss it by chance. That
+    matters where such a row moves far more than its floor, which is the rest of its scale.
+    """
     generator = torch.Generator().manual_seed(0)
     peaks = [np.zeros(row_peak(output).shape) for output in outputs]
     narrowest = min(np.atleast_1d(output).shape[-1] for output in outputs)
@@ -75,10 +84,16 @@ def _sensitivity(model: Callable[..., Any], arguments: Arguments, outputs: Seque
         # Towards zero, which keeps a probability under 1.
         return value * (1 - 2 * NUDGE * torch.rand(value.shape, generator=generator))
 
-    for _ in range(-(-NUDGED_VALUES // max(narrowest, 1))):
+    for count in range(1, NUDGED_VALUES + 1):
         with suppress(RuntimeError):  # the nudge left the model's domain
             moved = in_float64(model, *map(nudged, _tensors(arguments)))
-            for peak, new, old in zip(peaks, moved, outputs, strict=True):
+            for peak, new, old, floor in zip(peaks, moved, outputs, floors, strict=True):
                 if new.shape == old.shape:  # a selection's length follows the values
-                    np.maximum(peak, row_peak(np.subtract(new, old, dtype=np.float64)) / NUDGE, out=peak)
+                    change = np.abs(np.atleast_1d(np.subtract(new, old, dtype=np.float64)))
+                    most = row_peak(change)
+                    np.maximum(peak, most / NUDGE, out=peak)
+                    is_sparse = change.sum(-1, keepdims=True) < NUDGED_VALUES / 2 * most
+                    narrowest = 1 if (is_sparse & (most / NUDGE > MAGNIFIED * floor)).any() else narrowest
+        if count * narrowest >= NUDGED_VALUES:
+            break
     return peaks
