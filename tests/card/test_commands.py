@@ -15,6 +15,7 @@ TINY_MODEL = ("model=tiny", "model.layers=1", "model.width=32", "batch=1", "seq=
 GEMMS, OF_HEADS = ["linear", "matmul", "gated_mlp"], ["attention", "rope", "rope_interleaved"]
 NOT_ON_A_CARD = ["file", "fused", "linear_int8", "linear_bfloat16"]
 NOT_ON_A_CARD += ["pool", "group_norm", "instance_norm", "reduce", "argmax", "cumsum", "bmm", "conv", "conv_transpose"]
+NOT_ON_A_CARD += ["batch_norm", "logsumexp"]  # they have Triton kernels, but each op adds ten seconds here
 ROW_OPS = sorted({path.stem for path in (CONF / "op").glob("*.yaml")} - {*NOT_ON_A_CARD, *GEMMS, *OF_HEADS})
 
 NAMES_CUDA = """
