@@ -67,7 +67,8 @@ for (long stride : {2, 1}) {
     char* packed = static_cast<char*>(malloc(packed_size(&geometry)));
     pack_weight(packed, w, &geometry, 1);
     const long height = 8 / stride + 1, width = 9 / stride + 1;
-    run_conv(convolve, packed, 20, bias, x, 1, 1, 9, 10, 0, 90, 0, 10, 1, out, 1, height, width, stride == 2, 512, 128, 1);
+    run_conv(convolve, packed, 20, bias, x, 1, 1, 9, 10, 0, 90, 0, 10, 1,
+             out, 1, height, width, stride == 2, 512, 128, 1);
     fwrite(out, sizeof(T), 20 * height * width, stdout);
 }
 """
