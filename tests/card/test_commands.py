@@ -84,9 +84,9 @@ def test_every_op_gets_a_valid_triton_kernel_and_a_verdict(machine, ops, shape):
 
 def test_generated_kernels_train(machine):
     on = machine()
-    result, _ = on.kexp("optimize", "op=rmsnorm", "shape=4x48", "backward=true", *QUICK, "gate.alpha=0.5")
+    result, _ = on.kexp("optimize", "op=softmax", "shape=4x48", "backward=true", *QUICK, "gate.alpha=0.5")
     assert [each["status"] for each in result["candidates"]] == ["valid"]
-    assert result["decision"] == "promoted" and result["shapes"][0]["saved_bytes"]["candidate"] == 5 * 48 * 4
+    assert result["decision"] == "promoted" and result["shapes"][0]["saved_bytes"]["candidate"] == 4 * 48 * 4
 
 
 def test_a_problem_that_names_cuda_makes_no_context_in_the_main_process(machine):
