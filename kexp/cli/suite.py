@@ -46,6 +46,8 @@ def _show_scores(result: dict[str, Any]) -> None:
     for name, shares in result["fast_p"].items():
         untimed = f" ({count} correct, but not timed against it)" if (count := result["untimed"][name]) else ""
         say(f"Against {name}: " + ", ".join(f"fast_{p} {share:.1%}" for p, share in shares.items()) + untimed)
+    if result["generated"]["count"] < promoted["count"]:
+        say("fast_p counts each problem's best candidate of any family; family=cpp or triton scores kexp's own alone.")
     say(
         f"The gate promoted {promoted['count']} ({promoted['share']:.1%}) over eager. "
         f"Generated kernels won {result['generated']['count']} of those ({result['generated']['share']:.1%} of all).",

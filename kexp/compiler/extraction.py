@@ -17,6 +17,7 @@ from kexp.compiler.pipeline import REWRITES, lower
 from kexp.compiler.printer import short_name
 from kexp.kernels.spec import Gemm, LoweredSpec, RowKernel
 from kexp.records import Shape
+from kexp.runtime.flat import restrided
 
 CallSite = tuple[str, str]  # a module's path, and the name of a torch function that it calls
 
@@ -131,6 +132,8 @@ def _replay(graph: Graph) -> Iterator[tuple[Step, tuple[Any, ...]]]:
             args, kwargs = mapped(value, (step.args, step.kwargs))
             is_kernel = step.kind == "entry"
             values[step] = _op(step.detail).baseline(*args[1:]) if is_kernel else step.function(*args, **kwargs)
+            if step.strides:  # a `view` may follow
+                values[step] = restrided(values[step], graph.hint(step.strides))
             yield step, args
         for dead in dying[step]:
             values.pop(dead, None)

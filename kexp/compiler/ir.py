@@ -24,9 +24,10 @@ StepKind = Literal[
     "call",  # any torch function, whose result's sizes are read when it has run
     "same",  # a call that returns its input
     "replica",  # a view whose strides or aliasing can be observed, which torch makes as the model wrote it
-    # Calls whose shape follows from a rule. Of those that are only "shaped", batch norms and PReLUs alone are fused.
+    # Calls whose shape follows from a rule. One that is only "shaped" is left to torch.
     "reshape", "permute", "narrow", "expand", "contiguous",
     "pointwise", "reduction", "lookup", "cat", "linear", "matmul", "attention", "shaped",
+    "by_channel",  # a batch norm or a PReLU of an image: pointwise, but its vectors run along axis 1
     "conv",  # `detail` is its geometry
     "weight_norm",  # of two weights, so a convolution can pack its result
     "pad",  # with zeros, along an image's spatial axes

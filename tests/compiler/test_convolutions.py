@@ -98,7 +98,7 @@ PLAIN = {
     "padded with ones": (lambda x, layer: layer(F.pad(x, (1, 1), value=1)), lambda: nn.Conv2d(3, 5, 3), (2, 3, 7, 6)),
     "cropped": (lambda x, layer: layer(F.pad(x, (-1, 1))), lambda: nn.Conv2d(3, 5, 3), (2, 3, 7, 6)),
     "of a view": (lambda x, layer: layer(x.transpose(1, 2)[:, 1:4]), lambda: nn.Conv1d(3, 5, 3), (2, 9, 6)),
-    "flattened": (then(lambda y: y.view(y.size(0), -1)), lambda: nn.Conv2d(3, 5, 3), (2, 3, 7, 6)),
+    "flattened": (then(lambda y: y.relu().view(y.size(0), -1)), lambda: nn.Conv2d(3, 5, 3), (2, 3, 7, 6)),
     "as tokens": (then(lambda y: y.flatten(2).transpose(1, 2)), lambda: nn.Conv2d(3, 5, 2, 2), (2, 3, 8, 6)),
     "gated": (then(lambda y: y * y.mean((2, 3), keepdim=True)), lambda: nn.Conv2d(3, 5, 3), (2, 3, 7, 6)),
     "joined": (lambda x, layer: torch.cat([x, layer(x)], 1), lambda: nn.Conv2d(3, 5, 3, padding=1), (2, 3, 7, 6)),
@@ -113,6 +113,7 @@ def test_a_convolution_has_eagers_values_and_layout(name, accelerate):
     code, layer, shape = PLAIN[name]
     model = Net(code, layer()).eval()
     eager, x = copy.deepcopy(model), torch.randn(shape)
+    assert any(isinstance(spec, Conv) for spec in specs(model, x))
     handle = accelerate(model, (x,))
     assert_like_eager(model, eager, x)
     assert_like_eager(model, eager, torch.randn(3, *shape[1:-1], shape[-1] + 3))
@@ -160,6 +161,12 @@ def test_a_weight_norm_is_packed_and_follows_both_its_weights(axis, accelerate):
             getattr(each.layers[0].parametrizations.weight, name).add_(0.5)
         assert_like_eager(model, eager, x)
     assert handle.kernel_calls == {"conv 3, 4 to 8, 2 groups": 2}
+
+
+@pytest.mark.parametrize("slopes", [1, 4])
+def test_a_prelu_before_a_comparison_stays_in_torch(slopes):
+    model = Net(then(lambda y: F.hardshrink(y, 0.1)), nn.PReLU(slopes))
+    assert [getattr(spec, "label", spec) for spec in specs(model, torch.randn(2, 4, 6, 5))] == ["prelu", "hardshrink 5"]
 
 
 def test_groups_too_narrow_for_a_vector_stay_in_torch():

@@ -12,7 +12,7 @@ from kexp import devices
 from kexp.bench import mutants, validate
 from kexp.bench.validate import Validator
 from kexp.records import DeviceSpec, OpSpec, Workload
-from kexp.user.problem import define, problem_source, reference
+from kexp.user.problem import define, problem_source, reference, work
 
 PROBLEM = """
 import torch
@@ -41,7 +41,7 @@ PROBLEMS = {
     "argmax": ("Conv1d(3, 21, 3), Tanh()", (4, 3, 300), ".argmax(1)"),
     "deep": (PLAIN.format(20), (2, 4, 8), ""),
     "deep_with_norms": (NORMED, (2, 4, 8), ""),
-    "large_image": ("Conv2d(3, 1, 3)", (1, 3, 1024, 1024), ""),
+    "large_image": ("Conv2d(3, 1, 3), ReLU()", (1, 3, 1024, 1024), ""),
 }
 
 
@@ -133,6 +133,16 @@ def test_a_network_whose_own_weights_lose_its_input_is_not_refused(validator_of)
 @pytest.mark.full
 def test_a_large_image_does_not_let_tf32_pass(validator_of):
     assert trial(validator_of(*PROBLEMS["large_image"]), "tf32", "own_inputs").failure.kind == "value"
+
+
+def test_an_activation_does_not_lengthen_a_convolutions_sums():
+    layers = [torch.nn.Conv1d(3, 2, 3), torch.nn.BatchNorm1d(2), torch.nn.Hardswish(), torch.nn.ReLU(inplace=True)]
+    model, x = torch.nn.Sequential(*layers, torch.nn.MaxPool1d(2)).eval(), torch.randn(1, 3, 5000)
+    with torch.no_grad(), work.Sums() as sums:
+        out = model(x)
+        assert sums.longest == 9
+        out.mean(-1)
+    assert sums.longest == 2499
 
 
 def test_the_reference_convolves_a_large_batch_in_parts(monkeypatch):

@@ -7,16 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kexp.compiler.capture.shape_rules import RULES, rule
+from kexp.compiler.capture.shape_rules import RULES, per_axis, rule
 from kexp.compiler.ir import Dim, Step
 from kexp.compiler.shapes import Sizes, plain
 from kexp.ops.geometry import Geometry
-from kexp.records import Shape
-
-
-def _per_axis(value: Any, rank: int) -> Shape:
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    return values * (rank // len(values))
 
 
 def _convolution(
@@ -34,12 +28,12 @@ def _convolution(
     if len(x.shape) != rank + 2 or 0 in x.shape or not all(isinstance(dim, int) and dim for dim in weight.shape):
         return None
     kernel, padding = weight.shape[2:], given["padding"]
-    stride, dilation = _per_axis(given["stride"], rank), _per_axis(given["dilation"], rank)
+    stride, dilation = per_axis(given["stride"], rank), per_axis(given["dilation"], rank)
     if isinstance(padding, str):
         totals = [gap * (taps - 1) if padding == "same" else 0 for gap, taps in zip(dilation, kernel, strict=True)]
         before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     else:
-        before, extra = _per_axis(padding, rank), _per_axis(output_padding or 0, rank)
+        before, extra = per_axis(padding, rank), per_axis(output_padding or 0, rank)
         after = tuple(cut - more for cut, more in zip(before, extra, strict=True))
     if not all(type(number) is int for number in (groups, *stride, *dilation, *before, *after)):
         return None
@@ -106,7 +100,8 @@ def pad(sizes: Sizes, x: Step, pad: Sequence[Any], mode: str = "constant", value
     """Only zeros, around an image's spatial axes. Its `detail` has the padding before and after each of them."""
     rank, amounts = len(x.shape) - 2, tuple(pad)
     is_zeros = mode == "constant" and (value is None or (type(value) in (int, float) and str(float(value)) == "0.0"))
-    if not (is_zeros and 0 < len(amounts) <= 2 * rank <= 6 and all(type(one) is int and one >= 0 for one in amounts)):
+    are_plain = all(type(one) is int and one >= 0 for one in amounts) and any(amounts)  # or torch only clones x
+    if not (is_zeros and are_plain and len(amounts) <= 2 * rank <= 6):
         return None
     backwards = (*amounts, *(0,) * (2 * rank - len(amounts)))[::-1]
     before, after = backwards[1::2], backwards[::2]

@@ -8,19 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kexp.compiler.capture.shape_rules import RULES, over_axes, rule
+from kexp.compiler.capture.shape_rules import RULES, over_axes, per_axis, rule
 from kexp.compiler.ir import Step, leaves
 from kexp.compiler.shapes import Sizes, plain
-from kexp.records import Shape
 
 POOLS = [f"{how}{kind}_pool{rank}d" for how in ("", "adaptive_") for kind in ("max", "avg") for rank in (1, 2, 3)]
 WITH_SIZES = (*POOLS, "group_norm")  # these stay torch's where an option is a symbolic size, which need not be fixed
 POSITIONS = ("argmax", "argmin")
-
-
-def _per_axis(value: Any, rank: int) -> Shape:
-    values = tuple(leaves([value]))
-    return values * (rank // len(values))
 
 
 def _pool(
@@ -42,7 +36,7 @@ def _pool(
     if len(x.shape) != rank + 2 or 0 in x.shape or set(map(type, numbers)) != {int} or 0 in leaves([size]):
         return None
     given = {"size": size, "stride": stride, "padding": padding, "dilation": dilation}
-    axes = {key: _per_axis(value, rank) for key, value in given.items()}
+    axes = {key: per_axis(value, rank) for key, value in given.items()}
     pooled = []
     for length, taps, step, margin, gap in zip(x.shape[2:], *axes.values(), strict=True):
         # The last window starts at `length + slack` at most. In ceil mode it may overhang, but starts inside x.
@@ -141,7 +135,7 @@ def prelu(sizes: Sizes, x: Step, weight: Step) -> Step | None:
     if not isinstance(weight.shape[0], int):
         return None
     sizes.equate(x.shape[1], weight.shape[0])
-    return Step("pointwise" if len(x.shape) == 2 else "shaped", F.prelu, (x, weight), shape=x.shape)
+    return Step("pointwise" if len(x.shape) == 2 else "by_channel", F.prelu, (x, weight), shape=x.shape)
 
 
 def _position(function: Any, sizes: Sizes, x: Step, dim: Any, keepdim: bool = False) -> Step | None:

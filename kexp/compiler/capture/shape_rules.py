@@ -37,6 +37,12 @@ def _listed(values: Sequence[Any]) -> list[Any]:
     return list(values[0] if len(values) == 1 and isinstance(values[0], tuple | list) else values)
 
 
+def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
+    """A stride or the like may be given once for all the spatial axes."""
+    values = tuple(leaves([value]))
+    return values * (rank // len(values))
+
+
 def _inner(sizes: Sizes, step: Step, of: Step) -> Step:
     """Record an intermediate step of a rule."""
     step.dtype, step.site = of.dtype, of.site
@@ -223,7 +229,7 @@ def batch_norm(sizes: Sizes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> S
         return None
     for vector in vectors:
         sizes.equate(x.shape[1], vector.shape[0])
-    return Step("pointwise" if len(x.shape) == 2 else "shaped", F.batch_norm, args, kwargs, x.shape)
+    return Step("pointwise" if len(x.shape) == 2 else "by_channel", F.batch_norm, args, kwargs, x.shape)
 
 
 # The width of a rotary table must stay a constant, since models slice their heads by it.

@@ -10,7 +10,6 @@ import math
 
 from torch import Tensor
 
-from kexp.compiler.capture.pointwise import BY_CHANNEL
 from kexp.compiler.ir import Dim, Graph, Step, replaced
 from kexp.compiler.kernels import Kernels
 from kexp.compiler.passes.placement import as_kernel, is_wanted
@@ -69,7 +68,7 @@ class _Rewriter:
         if step.kind == "pointwise" and all(_broadcasts_by_channel(x, step.shape) for x in step.inputs):
             operands = {x: self._operand(x, step.shape) for x in step.inputs}
             twin = Step("pointwise", step.function, *replaced((step.args, step.kwargs), operands))
-        elif step.kind == "shaped" and step.function in BY_CHANNEL:
+        elif step.kind == "by_channel":
             twin = Step("pointwise", step.function, (self._as_rows(step.args[0]), *step.args[1:]), step.kwargs)
         elif step.kind == "shaped" and step.function in SOFTMAXES and step.args[1] == 1:
             twin = Step("reduction", step.function, (self._as_rows(step.args[0]), -1, *step.args[2:]))

@@ -97,7 +97,7 @@ def keep_ties_exact(graph: Graph) -> Graph:
     compared: set[Step] = set()
     for step in reversed(graph.steps):
         name = short_name(step.function) if callable(step.function) else ""
-        is_exact = step.kind == "pointwise" or (step.kind == "reduction" and name in ("amax", "amin"))
+        is_exact = step.kind in ("pointwise", "by_channel") or (step.kind == "reduction" and name in ("amax", "amin"))
         if name in DISCONTINUOUS or (step in compared and (is_exact or step.kind in (*VIEWS, "same"))):
             compared.update(step.inputs)
         if step in compared and is_exact:
@@ -263,7 +263,7 @@ def _escapes(condition: Step, users: dict[Step, list[Step]]) -> bool:
 
 def _grown(step: Step, joined: list[_Group], graph: Graph) -> _Group | None:
     """Merge the step with the `joined` groups, if one kernel can run them all."""
-    by_channel = step.function in BY_CHANNEL and len(step.shape) > 2 and step.kind == "shaped"
+    by_channel = step.kind == "by_channel"
     if not (by_channel or step.kind in ("pointwise", "reduction")) or step.dtype not in ROW_DTYPES:
         return None
     if not step.shape or 0 in step.shape or _promotes_by_rank(step):

@@ -15,6 +15,7 @@ from kexp.ops.geometry import WINOGRAD_SHARE
 from kexp.user.problem.reading import PRODUCTS
 
 INDEXED_WRITES = re.compile(r"__setitem__|copy_|put_|(index|scatter|masked_scatter)\w*_")
+SUMS_NOTHING = re.compile(r"max_pool\dd\w*|\w+_pad\w*|cat|copy_|_to_copy|_unsafe_view|empty_like|hard\w+|_prelu_kernel")
 LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 
 
@@ -52,10 +53,15 @@ class Sums(TorchDispatchMode):
     """Bounds the number of terms in a model's longest sum.
 
     That is a convolution's fan-in. For any other op it is an axis, or the elements read for each of its smallest
-    output, which for a norm is the mean.
+    output, which for a norm is the mean. Beside a convolution, ops that sum nothing do not count: an image's axes are
+    far longer than a fan-in.
     """
 
-    longest = 1
+    _fan_in = _summed = _axis = 0
+
+    @property
+    def longest(self) -> int:
+        return max(1, self._summed, self._fan_in or self._axis)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -67,8 +73,13 @@ class Sums(TorchDispatchMode):
         if func is torch.ops.aten.convolution.default:
             weight, is_transposed, groups = args[1], args[6], args[8]
             channels = weight.shape[0] // groups if is_transposed else weight.shape[1]
-            self.longest = max(self.longest, channels * math.prod(weight.shape[2:]))
+            self._fan_in = max(self._fan_in, channels * math.prod(weight.shape[2:]))
         elif read and written and not func.is_view:
             shrinks = max(x.numel() for x in read) // min(x.numel() for x in written)
-            self.longest = max(self.longest, shrinks, *(size for x in read for size in x.shape))
+            terms, name = max(shrinks, *(size for x in read for size in x.shape)), func.overloadpacket.__name__
+            is_scaling = name == "native_batch_norm" and not args[5]
+            if torch.Tag.pointwise in func.tags or is_scaling or SUMS_NOTHING.fullmatch(name):
+                self._axis = max(self._axis, terms)
+            else:
+                self._summed = max(self._summed, terms)
         return result

@@ -5,7 +5,7 @@
 namespace kexp {
 namespace {
 
-constexpr int64_t BOX_BYTES = 512 << 10;  // of a box's input, pointers and results: half of a typical L2 cache
+constexpr int64_t BOX_BYTES = 256 << 10;  // of a box's input, pointers and results: half of a typical L2 cache
 constexpr int64_t MIN_BOX_ROWS = 96;      // under this, fetching the weight again for each box costs more than L2 misses
 
 // The terms that are summed in registers: `block_depth` for 64 columns, and as many bytes of a narrower panel.
@@ -137,6 +137,7 @@ class DirectWorker {
         const int64_t piece_terms = pieces(terms, pieces(terms, depth));
         const int64_t piece_taps = taps ? pieces(taps, pieces(taps, most(depth / terms, 1))) : 1;
         const float* w = filters.weights(panel) + first_tap * geometry.depth() * panel.width();
+        const bool has_backlog = own_output.runs || next_input.runs;
         const bool is_cold = !DEPTHWISE && filters.is_cold(tasks_done);
         const int32_t* const own = places.data + phase.first_place;
         for (int64_t tap = 0; tap < most(taps, 1); tap += piece_taps) {
@@ -147,7 +148,7 @@ class DirectWorker {
                 const bool is_last = tap + piece_taps >= taps && term + piece_terms >= terms;
                 auto before = [&](int first, int rows) {
                     for (int row = first; is_last && row < first + rows; row++) writer.wish(wishes, first_row + own[row]);
-                    if (is_last) own_output.advance(wishes, rows), next_input.advance(wishes, rows);
+                    if (is_last && has_backlog) own_output.advance(wishes, rows), next_input.advance(wishes, rows);
                     if (!is_new_input || !piece.taps) return;
                     const float* const* next = piece.pointers + (piece.taps - 1) * piece.tap_stride;  // the others overlap
                     for (int row = first + rows; row < least(first + 2 * rows, phase.pixels); row++)

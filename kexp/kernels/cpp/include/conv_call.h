@@ -65,22 +65,25 @@ void write(const void* self, const void* shared, const float* sums, int64_t widt
            const Destination& destination) {
     const Formula apply = *static_cast<const Formula*>(self);  // copies stay in registers across the stores
     const Destination to = destination;
-    for (int i = 0; i < to.columns; i += LANES) {
-        const auto own = static_cast<const typename Formula::Shared*>(shared)[i / LANES];
-        auto each_row = [&](auto* data, int count) __attribute__((always_inline)) {
-            for (int row = 0; row < rows; row++) {
-                const int64_t place = places[row];
-                const vec value = apply(own, load(sums + row * width + i, count), to.first_row + place, to.first_column + i, count);
-                store(data + place * to.stride + i, value, count);
+    const auto* const own = static_cast<const typename Formula::Shared*>(shared);
+    auto into = [&](auto* data) __attribute__((always_inline)) {
+        for (const int32_t* place = places; place != places + rows; place++, sums += width) {
+            auto* const pixel = data + *place * to.stride;
+            const int64_t row = to.first_row + *place;
+            auto vector = [&](int64_t i, int count) __attribute__((always_inline)) {
+                store(pixel + i, apply(own[i / LANES], load(sums + i, count), row, to.first_column + i, count), count);
+            };
+            uint64_t i = 0;
+            if (to.columns == 4 * LANES) {
+                KEXP_UNROLL for (; i < 4 * LANES; i += LANES) vector(i, LANES);
+            } else {
+                for (; i + LANES <= to.columns; i += LANES) vector(i, LANES);
+                if (i < to.columns) vector(i, to.columns - i);
             }
-        };
-        auto as = [&](auto* data) __attribute__((always_inline)) {
-            if (i + LANES <= to.columns) each_row(data, LANES);
-            else each_row(data, to.columns - i);
-        };
-        if (to.is_staged || sizeof(Out) == sizeof(float)) as(static_cast<float*>(to.data));
-        else as(static_cast<Out*>(to.data));
-    }
+        }
+    };
+    if (to.is_staged || sizeof(Out) == sizeof(float)) into(static_cast<float*>(to.data));
+    else into(static_cast<Out*>(to.data));
 }
 
 template <class Out, class Formula>

@@ -69,7 +69,9 @@ class Filters {
                 group * round_up(in_a_group(), LANES) + first, int(least(PANEL, in_a_group() - first))};
     }
 
-    int64_t* first_taps() const { return reinterpret_cast<int64_t*>(memory + sizeof(Geometry)); }  // by phase
+    // Whether over 1% of the weights are zero, as in a causal mask. What they hide must have no effect at all.
+    int64_t& is_masked() const { return *reinterpret_cast<int64_t*>(memory + sizeof(Geometry)); }
+    int64_t* first_taps() const { return &is_masked() + 1; }  // by phase
     Tap* taps() const { return reinterpret_cast<Tap*>(first_taps() + geometry.phases() + 1); }
     float* zeros() const { return reinterpret_cast<float*>(memory + header_bytes()); }
     float* weights(Panel panel) const { return zeros() + zero_count() + panel.offset * terms(); }
@@ -94,6 +96,10 @@ class Filters {
         __builtin_memset(memory, 0, header_bytes() + zero_count() * sizeof(float));
         *reinterpret_cast<Geometry*>(memory) = geometry;
         list_taps();
+        const int64_t count = geometry.suits_winograd() ? geometry.filters * terms() : 0;
+        int64_t zero_weights = 0;
+        for (int64_t i = 0; i < count; i++) zero_weights += broadcast(weight + i)[0] == 0;
+        is_masked() = 100 * zero_weights > count;
         Tasks tasks(panels(), threads_for(padded() * terms(), threads));
         parallel(tasks.threads, [&](int thread, int team) {
             tasks.work(thread, team, [&](int64_t index) {
@@ -108,7 +114,7 @@ class Filters {
     int64_t padded() const { return groups() * round_up(in_a_group(), LANES); }
     int64_t zero_count() const { return round_up(geometry.channels * geometry.axes[2].kernel, CACHE_LINE); }
     int64_t header_bytes() const {
-        return round_up(sizeof(Geometry) + (geometry.phases() + 1) * sizeof(int64_t) + geometry.taps() * sizeof(Tap), CACHE_LINE);
+        return round_up(sizeof(Geometry) + (geometry.phases() + 2) * sizeof(int64_t) + geometry.taps() * sizeof(Tap), CACHE_LINE);
     }
 
     // A counting sort by phase.

@@ -186,8 +186,10 @@ class Writer {
 
     // Wishes for the memory that `write` will touch for this pixel.
     KEXP_INLINE void wish(Wishes& wishes, int64_t row) const {
-        for (const auto [data, itemsize] : epilogue.streams)
-            if (data) wishes.add(static_cast<const char*>(data) + (row * filters + panel.column) * itemsize, 1);
+        for (const auto [data, itemsize] : epilogue.streams) {
+            if (!data) break;
+            wishes.add(static_cast<const char*>(data) + (row * filters + panel.column) * itemsize, 1);
+        }
         if (!out.is_channels_first) wishes.add(out.data + row * filters + panel.column, 1);
     }
 

@@ -1,5 +1,6 @@
 // Winograd's F(2x2, 3x3) over the last two axes: 16 multiplications for each 2x2 tile of outputs, in place of 36.
-// Unlike larger tiles, it computes each output from its own 3x3 inputs alone, so no large neighbour costs it accuracy.
+// Unlike larger tiles, it computes each output from its own 3x3 inputs alone. But it mixes their taps, so an input's
+// rounding error reaches the output even through a weight of zero.
 #pragma once
 #include "conv.h"
 
@@ -150,7 +151,7 @@ class WinogradWorker {
     }
 };
 
-// False where `convolve_directly` must do the work: for another geometry, and where a result is not finite, since the transforms
+// False where `convolve_directly` must do the work: for another geometry, for masked weights, and where a result is not finite, since the transforms
 // subtract infinities from each other.
 template <class T, class Out>
 bool convolve_by_winograd(const ConvCall<T, Out>& call) {
@@ -158,7 +159,8 @@ bool convolve_by_winograd(const ConvCall<T, Out>& call) {
     const Output<Out> out = call.out;
     const int64_t grid[4] = {out.size[0], out.size[1], pieces(out.size[2], 2), pieces(out.size[3], 2)};
     const int64_t tiles = grid[0] * grid[1] * grid[2] * grid[3];
-    if (!filters.geometry.suits_winograd() || tiles < MIN_TILES || 2 * tiles > out.size[0] * out.plane()) return false;
+    if (!filters.geometry.suits_winograd() || filters.is_masked()) return false;
+    if (tiles < MIN_TILES || 2 * tiles > out.size[0] * out.plane()) return false;
     const int threads = threads_of(filters.geometry, out, call.threads);
     const int64_t fitting = BOX_BYTES / (16 * sizeof(float) * filters.transformed_terms());
     const int64_t limit = filters.panels() > 1 ? MAX_BOX_TILES : least(most(fitting, MIN_BOX_TILES), MAX_BOX_TILES);

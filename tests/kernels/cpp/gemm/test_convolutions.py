@@ -114,6 +114,14 @@ def test_an_infinite_pixel_stays_infinite_where_winograd_would_give_nan(kernel_f
     assert_close(out, conv(*arguments), atol=1e-4, rtol=1e-4)
 
 
+def test_what_a_causal_mask_hides_has_no_effect(kernel_for):
+    x, weight, kernel = torch.randn(1, 16, 16, 16), torch.randn(16, 16, 3, 3), kernel_for("conv")
+    weight[:, :, 2] = 0
+    before = kernel(x, weight, None, (1, 1), (1, 1), (1, 1), 1, False)
+    x[:, :, 9:] = 1e9
+    assert kernel(x, weight, None, (1, 1), (1, 1), (1, 1), 1, False)[:, :, :9].equal(before[:, :, :9])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
