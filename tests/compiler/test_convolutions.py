@@ -169,6 +169,15 @@ def test_a_prelu_before_a_comparison_stays_in_torch(slopes):
     assert [getattr(spec, "label", spec) for spec in specs(model, torch.randn(2, 4, 6, 5))] == ["prelu", "hardshrink 5"]
 
 
+def test_padding_by_nothing_is_folded_and_keeps_its_inputs_layout(accelerate):
+    model = Net(lambda x, layer: layer(F.pad(x, (0, 0, 0, 0))), nn.Conv2d(3, 5, 1))
+    assert "pad" not in specs(model, x := torch.randn(2, 3, 5, 6))
+    model = Net(lambda x, layer: F.pad(x.relu(), (0, 0)), nn.Identity())
+    eager = copy.deepcopy(model)
+    accelerate(model, (x,))
+    assert_like_eager(model, eager, x.transpose(2, 3))
+
+
 def test_groups_too_narrow_for_a_vector_stay_in_torch():
     assert specs(Net(then(lambda y: y), nn.Conv2d(4, 4, 3, groups=2)), torch.randn(1, 4, 5, 5)) == ["conv2d"]
 

@@ -100,8 +100,8 @@ def pad(sizes: Sizes, x: Step, pad: Sequence[Any], mode: str = "constant", value
     """Only zeros, around an image's spatial axes. Its `detail` has the padding before and after each of them."""
     rank, amounts = len(x.shape) - 2, tuple(pad)
     is_zeros = mode == "constant" and (value is None or (type(value) in (int, float) and str(float(value)) == "0.0"))
-    are_plain = all(type(one) is int and one >= 0 for one in amounts) and any(amounts)  # or torch only clones x
-    if not (is_zeros and are_plain and len(amounts) <= 2 * rank <= 6):
+    are_plain = all(type(one) is int and one >= 0 for one in amounts)
+    if not (is_zeros and are_plain and 0 < len(amounts) <= 2 * rank <= 6):
         return None
     backwards = (*amounts, *(0,) * (2 * rank - len(amounts)))[::-1]
     before, after = backwards[1::2], backwards[::2]

@@ -75,6 +75,8 @@ class EagerStrides:
             return self._view(step)
         if step.kind == "group_norm" and (step.function is F.instance_norm or len(step.shape) < 4):
             return Prediction(dense_strides(step.shape))
+        if step.kind == "pad" and not any(step.args[1]):  # torch only clones x
+            return self._following(step, step.args[0])
         if step.kind in ("conv", "pad", "pool", "group_norm"):
             return self._image(step, step.args[:2] if step.kind == "conv" else step.args[:1])
         if step.kind != "call" and step.function is F.batch_norm and (last := self._channels_last(step, step.args[0])):

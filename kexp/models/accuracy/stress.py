@@ -135,7 +135,9 @@ def _long_case(
     lead, positions = tensors_in(usual.call)[0], load(usual.scenario.model, device).positions
     by_rows = lead.dim() <= 2 and lead.is_floating_point() and usual.scenario.seq is None
     axis = 0 if by_rows else 1
-    tuned = max((None if by_rows else each.seq) or (*each.shape, 1)[axis] for each in scenarios)
+    is_sound = lead.dim() == 2 and lead.is_floating_point() and not by_rows
+    samples = max(lead.shape[1] // (usual.scenario.seq or 1), 1) if is_sound else 1  # that one unit of `seq` stands for
+    tuned = max((None if by_rows else each.seq) or (*each.shape, 1)[axis] // samples for each in scenarios)
     length = max(LONG, min(2 * tuned + 3, tuned + MOST_BEYOND))
     if positions:
         length = min(length, positions - 2)  # some models keep two positions for padding
