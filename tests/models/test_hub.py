@@ -9,7 +9,7 @@ from kexp import compiler
 from kexp.bench.tolerance import Wrong
 from kexp.errors import KexpError
 from kexp.models import inputs, variants
-from kexp.models.accuracy import verify
+from kexp.models.accuracy import stress, verify
 from kexp.models.provenance import provenance
 from kexp.models.scenario import ModelSpec, Scenario
 from kexp.models.service_calls import service_calls
@@ -45,6 +45,14 @@ def test_each_kind_of_model_gets_the_inputs_that_it_takes(context, tmp_path, kin
     assert list(inputs.sample(scenarios[0], torch.device("cpu")).kwargs) == names
     served = [name for name, *_ in service_calls(scenarios[0], torch.device("cpu"), seed=1)]
     assert ("3x13 decode, padded" in served) == generates
+
+
+def test_the_long_case_of_a_sound_is_counted_in_frames(context, tmp_path):
+    sizes = {"conv_dim": (4,) * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SMALL, **sizes)).save_pretrained(tmp_path)
+    scenarios = inputs.resolve(context, [Scenario(spec(tmp_path))])
+    cases = stress.stress_cases(scenarios, torch.device("cpu"), 1, lambda case: True)
+    assert [case.name for case in cases if case.name.endswith("long")] == [f"1x{stress.LONG * 320}, long"]
 
 
 def test_token_types_are_passed_where_the_tokenizer_returns_them(context, tmp_path):
