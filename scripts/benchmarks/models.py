@@ -20,7 +20,7 @@ DECODERS = ("distilgpt2", "smollm2")
 SHARED_SHAPES = ("1x128", "8x128")
 BASELINES = {"eager": "eager", "compile": "torch.compile with freezing", "onnxruntime": "ONNX Runtime"}
 REQUESTS = Path(__file__).with_name("requests.txt")
-OTHERS = ("facebook/dinov2-small", "microsoft/resnet-50", "google-t5/t5-small")
+OTHERS = ("facebook/dinov2-small", "google-t5/t5-small")
 SEARCHES = "mlruns/runs/*-optimize-*/result.json"
 PARTS = (*MODELS, "padded", "decoding", "others")
 
