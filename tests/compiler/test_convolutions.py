@@ -171,7 +171,8 @@ def test_a_prelu_before_a_comparison_stays_in_torch(slopes):
 
 def test_padding_by_nothing_is_folded_and_keeps_its_inputs_layout(accelerate):
     model = Net(lambda x, layer: layer(F.pad(x, (0, 0, 0, 0))), nn.Conv2d(3, 5, 1))
-    assert "pad" not in specs(model, x := torch.randn(2, 3, 5, 6))
+    x = torch.randn(2, 3, 5, 6)
+    assert "pad" not in specs(model, x)
     model = Net(lambda x, layer: F.pad(x.relu(), (0, 0)), nn.Identity())
     eager = copy.deepcopy(model)
     accelerate(model, (x,))
