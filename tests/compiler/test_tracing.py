@@ -433,7 +433,7 @@ def test_the_strides_predicted_for_a_row_op_are_eagers(monkeypatch, name):
     assert verdicts and all(verdicts)
 
 
-@pytest.mark.parametrize(("shape", "kind"), [((4, 8), "pointwise"), ((2, 8, 3, 3), "shaped")])
+@pytest.mark.parametrize(("shape", "kind"), [((4, 8), "pointwise"), ((2, 8, 3, 3), "by_channel")])
 def test_a_batch_norm_is_pointwise_only_where_the_channel_is_the_last_axis(shape, kind):
     assert last_steps(F.batch_norm, torch.randn(shape), torch.zeros(8), torch.ones(8)) == [kind]
 
