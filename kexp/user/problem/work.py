@@ -76,7 +76,7 @@ class Sums(TorchDispatchMode):
             self._fan_in = max(self._fan_in, channels * math.prod(weight.shape[2:]))
         elif read and written and not func.is_view:
             shrinks = max(x.numel() for x in read) // min(x.numel() for x in written)
-            terms, name = max(shrinks, *(size for x in read for size in x.shape)), func.overloadpacket.__name__
+            terms, name = max([shrinks, *(size for x in read for size in x.shape)]), func.overloadpacket.__name__
             is_scaling = name == "native_batch_norm" and not args[5]
             if torch.Tag.pointwise in func.tags or is_scaling or SUMS_NOTHING.fullmatch(name):
                 self._axis = max(self._axis, terms)
