@@ -101,6 +101,11 @@ def run(kernel: Kernel, arguments: Arguments) -> Any:
         raise fault_of(error) from error
 
 
+def failed_later(fault: Wrong, when: str) -> Wrong:
+    """A wrong result on values that have passed before shows that the kernel keeps state."""
+    return Wrong("state" if fault.status == "wrong" else fault.kind, f"{when}, {fault.message}")
+
+
 def scrub(result: Any) -> None:
     """Overwrite correct outputs before they are freed, so that the allocator cannot give one to a later kernel."""
     with torch.inference_mode():  # inference tensors can be written only in this mode

@@ -9,7 +9,7 @@ import torch
 
 from kexp import ops
 from kexp.bench.bias import check_rounding
-from kexp.bench.calls import Expected, check_values, poison, read_outputs, refilled, run, scrub, unchanged
+from kexp.bench.calls import Expected, check_values, failed_later, poison, read_outputs, refilled, run, scrub, unchanged
 from kexp.bench.errors import fault_of
 from kexp.bench.tolerance import Wrong
 from kexp.devices.device import Device
@@ -132,8 +132,7 @@ def check_updates(step: Step, updated: Expected, kernel: Kernel) -> None:
         try:
             check_step(step, kernel)
         except Wrong as fault:
-            kind = "state" if fault.status == "wrong" else fault.kind
-            raise Wrong(kind, f"it passed at first, but {when}, {fault.message}") from None
+            raise failed_later(fault, f"it passed at first, but {when}") from None
 
 
 def _check_interleaved(first: Step, second: Step, kernel: Kernel) -> bool:

@@ -16,6 +16,7 @@ from kexp.bench.bias import check_rounding, check_unbiased
 from kexp.bench.calls import (
     Expected,
     check_values,
+    failed_later,
     plain_outputs,
     poison,
     read_outputs,
@@ -286,7 +287,7 @@ class Validator:
         try:
             checked = self._call(kernel, arguments, expected)
         except Wrong as fault:
-            raise _later(fault, f"it passed at first, but {when}") from None
+            raise failed_later(fault, f"it passed at first, but {when}") from None
         if checked is None:
             raise Wrong("state", f"it passed at first, but declined {when}")
         return checked[0]
@@ -307,7 +308,7 @@ class Validator:
                     right = [output.detach().clone() for output in outputs]
                     check_values(right, expected.answers)
             except Wrong as fault:
-                raise _later(fault, f"after {count} more calls") from None
+                raise failed_later(fault, f"after {count} more calls") from None
             if not any(answer.is_view for answer in expected.answers):
                 scrub(result)  # or a kernel that stopped writing could get its last output from the allocator
             if is_last:
@@ -332,10 +333,6 @@ def _is_settled(case: Case, covered: Sequence[Case]) -> bool:
     """Whether it is only for kernels that decline its small twin. A race, though, needs a large shape to show."""
     twin = case.name.removesuffix("_timed")
     return twin != case.name and case.upstream != gradients.SEQUENCE and any(each.name == twin for each in covered)
-
-
-def _later(fault: Wrong, when: str) -> Wrong:
-    return Wrong("state" if fault.status == "wrong" else fault.kind, f"{when}, {fault.message}")
 
 
 def _alike(first: Case, second: Case) -> bool:

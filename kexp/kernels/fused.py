@@ -93,6 +93,12 @@ def define(stored: str, gemm: bool, precision: str = "exact") -> Op:
     )
 
 
+def operand_variations(*names: str) -> list[tuple[str, str, str]]:
+    """Each case's name, values and variation. In the `calm` ones, only the epilogue's operands are extreme."""
+    extreme = [(f"operands_{values}", values, "calm") for values in ("nan", "inf", "huge")]
+    return extreme + [(name, "normal", name) for name in names]
+
+
 def variations(formula: Formula) -> list[str]:
     return ["positive", *(TRUE_SHARES if any(dtype == "bool" for _, dtype in formula.operands) else ())]
 
@@ -112,6 +118,13 @@ def tolerance_fields(formula: Formula, fused: Callable[..., Any]) -> dict[str, A
     }
 
 
+def source_after(layer: Op, formula: Formula, view: str = "") -> str:
+    """A module that applies the formula to the layer's result, or to a `view` of it."""
+    others, text = formula.parameters[1:], f"{inspect.getsource(layer.baseline)}\n\n{formula.text}"
+    arguments = ", ".join([f"{layer.name}({', '.join(layer.parameters)}){view}", *others])
+    return SOURCE.format(formula=text, parameters=", ".join([*layer.parameters, *others]), arguments=arguments)
+
+
 def _lowered(exact: Op, formula: Formula, layer: ModuleType) -> Op:
     """The same epilogue after a linear layer of lower precision."""
     function, product, given = formula.function, layer.OP.baseline, layer.OP.parameters
@@ -120,9 +133,7 @@ def _lowered(exact: Op, formula: Formula, layer: ModuleType) -> Op:
     def fused(*args: Any) -> Any:
         return function(product(*args[: len(given)]), *args[len(given) :])
 
-    arguments = ", ".join([f"{product.__name__}({', '.join(given)})", *formula.parameters[1:]])
-    text = f"{inspect.getsource(product)}\n\n{formula.text}"
-    source = SOURCE.format(formula=text, parameters=", ".join(parameters), arguments=arguments)
+    source = source_after(layer.OP, formula)
     op = dataclasses.replace(layer.lowered(exact, with_parameters(fused, parameters)), source=source)
     if isinstance(op, ProblemOp) and (at_steps := op.leeway):
         return dataclasses.replace(op, leeway=lambda args, *rest: at_steps(layer.rounded(*args), *rest))
@@ -159,12 +170,9 @@ def _channel_cases(shape: Shape) -> list[Case]:
 
 
 def _gemm_cases(shape: Shape) -> list[Case]:
-    """The linear op's cases, at the formula's width. In the `calm` ones, only the epilogue's operands are extreme."""
+    """The linear op's cases, at the formula's width."""
     n = shape[-2]
-    found = [
-        Case(f"operands_{values}", (7, n, 45), values, options={"variation": "calm"})
-        for values in ("nan", "inf", "huge")
-    ]
+    found = [Case(name, (7, n, 45), values, options={"variation": how}) for name, values, how in operand_variations()]
     for case in (*linear.checkpoint_cases(n), *linear.product_cases(shape)):
         *rows, _, k = case.shape
         if case.shape == shape or n * max(math.prod(rows), k) <= MAX_CASE_ELEMENTS:

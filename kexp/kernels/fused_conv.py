@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from typing import Any
 
 from kexp import ops
@@ -40,9 +39,7 @@ def define(stored: str, name: str) -> Op:
         return *(fused.varied(x, variation) for x in arguments[:3]), *arguments[3:], *operands
 
     def cases(shape: Shape) -> list[Case]:
-        """In the `calm` ones, only the epilogue's operands are extreme."""
-        ways = [(f"operands_{values}", values, "calm") for values in ("nan", "inf", "huge")]
-        ways += [(each, "normal", each) for each in ("signed", *fused.variations(formula))]
+        ways = fused.operand_variations("signed", *fused.variations(formula))
         listed = layer.cases(shape)
         return listed + [
             Case(f"{name}_{like.name}", like.shape, values, options=like.options | {"variation": variation})
@@ -57,12 +54,9 @@ def define(stored: str, name: str) -> Op:
         flops = before.flops + before.elements_written * len(formula.operations)
         return Counts(flops, before.elements_moved + read, before.elements_written)
 
-    parameters = [*layer.parameters, *others]
-    product = f"{name}({', '.join(layer.parameters)}).movedim(-1 if channels_last else 1, -1)"
-    text, arguments = f"{inspect.getsource(layer.baseline)}\n\n{formula.text}", ", ".join([product, *others])
     return ProblemOp(
         formula=f"{name}, then {', '.join(formula.names)}",
-        baseline=with_parameters(baseline, parameters),
+        baseline=with_parameters(baseline, [*layer.parameters, *others]),
         inputs=inputs,
         cases=cases,
         counts=counts,
@@ -70,6 +64,6 @@ def define(stored: str, name: str) -> Op:
         constants=layer.constants,
         axes=layer.axes,
         shape_of=lambda *args: layer.shape_of(*args[:count]),
-        source=fused.SOURCE.format(formula=text, parameters=", ".join(parameters), arguments=arguments),
+        source=fused.source_after(layer, formula, ".movedim(-1 if channels_last else 1, -1)"),
         **fused.tolerance_fields(formula, baseline),
     )

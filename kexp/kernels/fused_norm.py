@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from typing import Any
 
@@ -35,8 +34,7 @@ def define(stored: str, channels_last: bool) -> Op:
 
     def cases(shape: Shape) -> list[Case]:
         """Only in its own layout, since a column is a channel in one and a pixel in the other."""
-        ways = [(f"operands_{values}", values, "calm") for values in ("nan", "inf", "huge")]
-        ways += [(each, "normal", each) for each in fused.variations(formula)]
+        ways = fused.operand_variations(*fused.variations(formula))
         own = [Case(name, (2, 18, 35), values, options={"groups": 3, "variation": how}) for name, values, how in ways]
         return [case for case in norm.cases(shape) if case.options.get("channels_last") in (None, channels_last)] + own
 
@@ -45,19 +43,15 @@ def define(stored: str, channels_last: bool) -> Op:
         read = size * sum(role == "element" for role, _ in formula.operands[1:])
         return Counts(before.flops + size * len(formula.operations), before.elements_moved + read, size)
 
-    parameters, normal = [*norm.parameters, *others], f"group_norm({', '.join(norm.parameters)})"
-    text = f"{inspect.getsource(norm.baseline)}\n\n{formula.text}"
     return ProblemOp(
         formula=f"group norm, then {', '.join(formula.names)}",
-        baseline=with_parameters(baseline, parameters),
+        baseline=with_parameters(baseline, [*norm.parameters, *others]),
         inputs=inputs,
         cases=cases,
         counts=counts,
         summed=norm.summed,
         axes=norm.axes,
         shape_of=norm.shape_of,
-        source=fused.SOURCE.format(
-            formula=text, parameters=", ".join(parameters), arguments=", ".join([normal, *others])
-        ),
+        source=fused.source_after(norm, formula),
         **fused.tolerance_fields(formula, baseline),
     )

@@ -2,10 +2,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from kexp.ops import convolution, images
+from kexp.ops import convolution
 from kexp.ops.geometry import PerAxis
 from kexp.ops.inputs import Sampler
-from kexp.ops.op import Arguments, Op
+from kexp.ops.op import Arguments
 from kexp.records import Case, Shape
 
 OTHERS: convolution.Geometries = {
@@ -78,16 +78,11 @@ def cases(shape: Shape) -> list[Case]:
     return convolution.small_cases(convolution.PLAIN, OTHERS) + convolution.own_cases(shape)
 
 
-OP = Op(
+OP = convolution.as_op(
+    reference,
+    filter_norms,
     formula="the sum over taps and channels of x[stride * pixel + dilation * tap - padding] * weight[tap], + bias",
     baseline=conv,
-    reference=reference,
     inputs=inputs,
     cases=cases,
-    counts=convolution.counts,
-    scale=convolution.scale_of(reference, filter_norms),
-    constants=("weight",),
-    summed=lambda shape: 1,  # the scale already grows with the length of the sum
-    axes=images.AXES,
-    shape_of=convolution.shape_of,
 )

@@ -12,7 +12,7 @@ from kexp.ops.cases import timed_cases
 from kexp.ops.geometry import WINOGRAD_SHARE, Geometry
 from kexp.ops.inputs import Sampler
 from kexp.ops.linear import VALUES
-from kexp.ops.op import Arguments, Counts, row_peak
+from kexp.ops.op import Arguments, Counts, Op, row_peak
 from kexp.records import Case, Shape
 
 Geometries = dict[str, tuple[Shape, dict[str, Any]]]  # by name: a shape, and the options that are not plain
@@ -132,5 +132,14 @@ def counts(shape: Shape, has_bias: bool, channels_last: bool, **options: Any) ->
     return Counts(round(flops), read + written, written)
 
 
-def shape_of(x: torch.Tensor, *rest: Any) -> Shape:
-    return images.shape_of(x, channels_last=rest[-1])
+def as_op(reference: Callable[..., np.ndarray], filter_norms: Callable[..., np.ndarray], **own: Any) -> Op:
+    return Op(
+        reference=reference,
+        counts=counts,
+        scale=scale_of(reference, filter_norms),
+        constants=("weight",),
+        summed=lambda shape: 1,  # the scale already grows with the length of the sum
+        axes=images.AXES,
+        shape_of=lambda x, *rest: images.shape_of(x, channels_last=rest[-1]),
+        **own,
+    )

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from kexp.errors import KexpError
 from kexp.ops import images
+from kexp.ops.geometry import PerAxis
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, row_peak
 from kexp.records import Case, Shape, shape_text
 
-PerAxis = int | list[int]
 VALUES = ("negative", "nan", "far_below_zero", "inf", "huge", "minus_inf", "denormal", "masked", "constant")
 
 

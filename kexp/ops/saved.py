@@ -69,7 +69,7 @@ def read_arguments(spec: OpSpec, op: Op, dtype: torch.dtype | None = None) -> Ar
     values = read_tensors(Path(spec.inputs))
     small = (2,) * len((op.axes or "RxC").split("x"))
     if op.axes == images.AXES and torch.is_tensor(x := values.get("x")) and x.dim() > 2:
-        small = (1, *(x.movedim(-1, 1) if spec.options.get("channels_last") else x).shape[1:])  # to fit the options
+        small = (1, *images.shape_of(x, spec.options.get("channels_last", False))[1:])  # to fit the options
     example = op.inputs(Sampler(Case("example", small), torch.float32), small, **spec.options)
     arguments = []
     for name, usual in zip(op.parameters, example, strict=True):

@@ -15,7 +15,7 @@ from kexp.devices import host
 from kexp.errors import KexpError, TooLarge, check_choice
 from kexp.kernels.formula import Formula
 from kexp.kernels.spec import RowKernel
-from kexp.ops import conv_transpose, gradients, group_norm, saved
+from kexp.ops import conv_transpose, gradients, group_norm, images, saved
 from kexp.ops.op import Op
 from kexp.records import OpSpec, Shape, Workload, shape_text
 from kexp.user.problem import define
@@ -200,7 +200,7 @@ def _saved_workload(config: WorkloadConfig, spec: OpSpec, op: Op) -> Workload:
 
 def _check(workload: Workload, op: Op) -> None:
     text = shape_text(workload.shape)
-    if op.axes and not op.axes.endswith("...") and len(workload.shape) != len(op.axes.split("x")):
+    if op.axes and op.axes != images.AXES and len(workload.shape) != len(op.axes.split("x")):
         raise KexpError(f"The shape of {op.name} is {op.axes}, and {text} has {len(workload.shape)} sizes.")
     eps = workload.op.options.get("eps", 0)
     if not 0 <= eps < math.inf:
