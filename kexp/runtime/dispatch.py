@@ -1,5 +1,6 @@
 """Runs a module through its flat forwards, and falls back to its original code when a guard fails."""
 
+import ctypes
 import functools
 import operator
 import os
@@ -20,7 +21,7 @@ from kexp.runtime.cuda_graph import Graphed
 from kexp.runtime.fallbacks import NO_GRAPH, OTHER_ARGUMENTS, Fallback, FallbackError
 from kexp.runtime.flat import MAX_KEPT_BYTES, Declined, Scratch
 from kexp.runtime.forwards import Forwards
-from kexp.runtime.guards import prefetch, weights
+from kexp.runtime.guards import spans
 from kexp.runtime.guards.paths import follow
 from kexp.runtime.guards.snapshot import Guard, Snapshot
 from kexp.runtime.guards.weights import WeightGuard
@@ -104,11 +105,8 @@ class _State:
     snapshot: Snapshot
     weights: WeightGuard
     ready: dict[FlatForward, Callable[..., Any] | str] = field(default_factory=dict)  # or why binding failed
-    prefetch: Callable[[], Any] | None = None
 
     def changed(self) -> bool:
-        if self.prefetch:
-            self.prefetch()
         return self.snapshot.changed() or self.weights.changed()
 
 
@@ -299,17 +297,17 @@ class Dispatcher:
                     if region.state is not None and region.state.changed():
                         region.state = None
             if self.state is None:
-                snapshot = self._snapshot()
-                self.state = _State(snapshot, WeightGuard(snapshot.tensors))
+                snapshot = self._snapshot(library := self.shared.kernels.get(spans.FILE))
+                self.state = _State(snapshot, WeightGuard(snapshot.tensors, library))
             return self.state
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self, library: ctypes.CDLL | None) -> Snapshot:
         """While one guard keeps failing, such as one on a counter, skip evaluating and watching the others."""
         if self.failed:
-            snapshot = Snapshot(self.module, self.failed)
+            snapshot = Snapshot(self.module, self.failed, library)
             if snapshot.failed and snapshot.is_static:
                 return snapshot
-        snapshot = Snapshot(self.module, self.guards)
+        snapshot = Snapshot(self.module, self.guards, library)
         self.failed = snapshot.failed
         return snapshot
 
@@ -331,9 +329,7 @@ class Dispatcher:
             bound = tuple(binder.bind(*entry) for entry in variant.bound)
             if all(copy.cached for copy in binder.copies):
                 break
-        has_new_copies = state.weights.watch(binder.copies, self.shared.kernels.get(weights.FILE))
-        if (has_new_copies or not state.ready) and (library := self.shared.kernels.get(prefetch.FILE)):
-            state.prefetch = prefetch.plan(library, [*state.snapshot.touched(), *state.weights.touched()])
+        state.weights.watch(binder.copies)
         return bound
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _reinterpret_tensor  # in C++: this does not import Dynamo
 
 from kexp.runtime.flat import fresh_address
 
@@ -36,7 +37,7 @@ def grown(table: Any, key: Any, references: int, tokens: int) -> Tensor:
             and storage.resizable()  # or the memory is NumPy's, a file's or another library's
             and not storage.is_shared()
         ):
-            return old.new_empty(0).set_(storage, 0, shape, strides)
+            return _reinterpret_tensor(old, shape, strides, 0)  # a new tensor on the storage, which is no view
         capacity += capacity // SPARE_SHARE + SPARE_TOKENS
     whole = old.new_empty((batch, heads, capacity, size))
     fresh_address(whole)
@@ -44,13 +45,13 @@ def grown(table: Any, key: Any, references: int, tokens: int) -> Tensor:
     if capacity == shape[2]:
         return whole
     whole[:, :, length:] = 0  # pickle writes the whole storage, which must not show what the memory held before
-    return old.new_empty(0).set_(whole.untyped_storage(), 0, shape, whole.stride())  # a view would keep `whole`
+    return _reinterpret_tensor(whole, shape, whole.stride(), 0)
 
 
 def _holders(tensor: Any) -> tuple[int, int, int]:
     """Count what refers to the tensor from C++, as autograd does, and to its memory, as views and arrays do."""
-    in_python = sys.getrefcount(tensor.untyped_storage())
-    return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata), in_python
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
 _UNSHARED = _holders(torch.empty(1, device="cpu"))

@@ -13,7 +13,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from kexp.runtime import abi, apply, load, packed
-from kexp.runtime.guards import prefetch, weights
 from tests.runtime.block import STORED, X, assert_like, make
 
 
@@ -67,12 +66,6 @@ def test_an_uncounted_update_is_followed_on_the_next_call(any_bundle, name):
     assert_like(model, eager)
     assert handle.calls == {"": 2}
     assert 0 < handle.packed_bytes <= packed_bytes + eager.out.bias.nbytes
-
-
-@pytest.mark.parametrize("name", EDITS)
-def test_so_it_is_where_the_samples_are_compared_in_c(generated, monkeypatch, name):
-    monkeypatch.setattr(weights, "MIN_LINES", 0)
-    test_an_uncounted_update_is_followed_on_the_next_call(generated, name)
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -137,10 +130,7 @@ def test_a_view_at_the_same_address_is_guarded_again(any_bundle, view):
     assert handle.calls[""] == 2
 
 
-@pytest.mark.parametrize("prefetched_from", [0, prefetch.MIN_OBJECTS])
-def test_a_freed_storage_is_never_read(any_bundle, monkeypatch, prefetched_from):
-    monkeypatch.setattr(prefetch, "MIN_OBJECTS", prefetched_from)
-    monkeypatch.setattr(weights, "MIN_LINES", prefetched_from)
+def test_a_freed_storage_is_never_read(any_bundle):
     handle = apply(model := make(), any_bundle)
     model(X)
     model.key.weight.untyped_storage().resize_(0)

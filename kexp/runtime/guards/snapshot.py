@@ -1,5 +1,6 @@
 """Evaluates a region's guards once. Later calls only check that the places they were read from are unchanged."""
 
+import ctypes
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from kexp.runtime.guards.code import IMMUTABLE_TYPE
 from kexp.runtime.guards.describe import PLAIN_TENSORS, SPECIAL_METHODS, describe, hook_tables, is_constant, obstacle
 from kexp.runtime.guards.paths import ABSENT, CONTAINERS, AttrPath, Key, Raised, Values, cell, own_tables, path_text
-from kexp.runtime.guards.watch import Watch
+from kexp.runtime.guards.watch import Emptiness, Watch
 
 
 class Guard(NamedTuple):
@@ -51,14 +52,16 @@ def first_failure(module: nn.Module, guards: Iterable[Guard], passed: dict[Any, 
 class Snapshot:
     """`problem` says why the region's flat forwards cannot run, if so. It is valid until `changed` is true."""
 
-    def __init__(self, module: nn.Module, guards: Sequence[Guard]) -> None:
+    def __init__(self, module: nn.Module, guards: Sequence[Guard], library: ctypes.CDLL | None) -> None:
+        """The library is that of `spans.FILE`."""
         self._values = values = Values(module)
-        self._watch, self._queries, self._is_stale = Watch(), list[tuple[Guard, Any, Any, str | None]](), False
+        self._watch, self._queries, self._is_stale = Watch(library), list[tuple[Guard, Any, Any, str | None]](), False
         found = _read(guards, values)
         distinct = {id(value): value for _, value in found}.values()
         self._modules = list(dict.fromkeys([*module.modules(), *filter(_is_module, distinct)]))
-        self._hooks_made, self._hooks = RemovableHandle.next_id, hook_tables(self._modules[1:])
-        self._hooked = any(self._hooks)
+        self._library, self._hooks_made = library, RemovableHandle.next_id
+        self._hooks = Emptiness(hook_tables(self._modules[1:]), library)
+        self._is_unhooked = self._hooks.holds()
         for one in self._modules:
             self._watch.class_of(one)
             self._watch.entry(vars(one), "training", "forward")
@@ -98,12 +101,8 @@ class Snapshot:
 
     def changed(self) -> bool:
         if (made := RemovableHandle.next_id) != self._hooks_made:  # the hook may have gone into a new table
-            self._hooks, self._hooks_made = hook_tables(self._modules[1:]), made
-        return self._is_stale or any(self._hooks) is not self._hooked or self._watch.changed()
-
-    def touched(self) -> list[Any]:
-        """The objects that `changed` reads."""
-        return [*self._hooks, *self._watch.touched()]
+            self._hooks, self._hooks_made = Emptiness(hook_tables(self._modules[1:]), self._library), made
+        return self._is_stale or self._hooks.holds() is not self._is_unhooked or self._watch.changed()
 
     def failed_guard(self, problem: str) -> Guard | None:
         """A guard that fails until a place on its path changes, unless `problem` is that of a query."""
@@ -111,7 +110,7 @@ class Snapshot:
 
     def watch_path(self, path: AttrPath) -> Watch:
         """Watch only the places that lead to one value, and that value."""
-        watch, values = Watch(), self._values
+        watch, values = Watch(self._library), self._values
         for one in (path, *(key[1] for key in path if type(key) is tuple and key[0] == "is")):
             for end in range(1, len(one) + 1):
                 self._watch_step(watch, one[end - 1], values[one[: end - 1]], values[one[:end]])

@@ -1,30 +1,32 @@
 """Guards the tensors that a region's forwards are bound to, and the copies made from them."""
 
-import array
 import ctypes
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards  # in C++: this does not import Dynamo
 
-from kexp.runtime import native, packed
+from kexp.runtime import packed
+from kexp.runtime.guards.spans import Comparison, Spans, never
+from kexp.runtime.guards.tensor_fields import has_fields, spans_of
 from kexp.runtime.samples import has_memory
-
-FILE = "kernels/samples.cpp"
-MIN_LINES = 100  # fewer are compared as quickly in Python
 
 _version, _cached = operator.attrgetter("_version"), operator.attrgetter("cached")
 
 
 class WeightGuard:
-    """Fails once a tensor's address, version or layout changes, or a copy is stale. Each check is one loop in C."""
+    """Fails once a tensor's address, version or layout changes, or a copy is stale."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], library: ctypes.CDLL | None) -> None:
+        """The library is that of `spans.FILE`."""
+        self._library = library
+        self._same_fields: Comparison = never
         self._tensors, self.ids = tuple(tensors), set(map(id, tensors))  # distinct, or `TensorGuards` rejects them
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._watched: tuple[list[packed.Copy], Callable[[], bool]] = [], lambda: False
+        self._watched: tuple[list[packed.Copy], Comparison] = [], lambda: True
         self._stamps = None
         try:
             self._storages = [tensor.untyped_storage() for tensor in tensors]  # keeps bound addresses valid
@@ -34,26 +36,41 @@ class WeightGuard:
             self.problem = None if all(map(has_memory, tensors)) else packed.NO_MEMORY
         except RuntimeError:
             self.problem = "a weight that has no address or no strides"
+        if self._library is not None:
+            self._tensors_changed()  # sets up the shortcut
 
-    def watch(self, more: Sequence[packed.Copy], library: ctypes.CDLL | None) -> bool:
-        """Guard these copies of the tensors too, and return whether any is new. The library is that of FILE."""
+    def watch(self, more: Sequence[packed.Copy]) -> None:
+        """Guard these copies of the tensors too."""
         copies = list(dict.fromkeys([*(earlier := self._watched[0]), *more]))
-        lines, sampled = [line for copy in copies for line in copy.lines], b"".join(copy.sampled for copy in copies)
-        self._watched = copies, _comparison(lines, sampled, library)  # one store, for thread safety
-        return len(copies) > len(earlier)
+        if len(copies) > len(earlier):
+            self._watched = copies, _same_samples(copies, self._library)  # one store, for thread safety
 
     def changed(self) -> bool:
-        copies, lines_differ = self._watched
+        copies, same_samples = self._watched
+        if not self._same_fields() and self._tensors_changed():
+            return True
+        return not (all(map(_cached, copies)) and same_samples())  # safe to read only if the stamps match
+
+    def _tensors_changed(self) -> bool:
         try:
-            if self._stamps is None or self._read_stamps() != self._stamps or self._layout_changed():
+            if self._stamps_changed():
                 return True
+            same_fields = self._compare_fields()
+            if same_fields is not never and not self._stamps_changed() and same_fields():  # no thread came between
+                self._same_fields = same_fields
         except RuntimeError:  # a tensor was swapped for one without a storage or a version
             return True
-        return not all(map(_cached, copies)) or lines_differ()  # safe to read only if the stamps match
+        return False
 
-    def touched(self) -> list[Any]:
-        """The objects that `changed` reads."""
-        return [*self._tensors, *self._storages, *(self._stamps or ()), *self._watched[0]]
+    def _stamps_changed(self) -> bool:
+        return self._stamps is None or self._read_stamps() != self._stamps or self._layout_changed()
+
+    def _compare_fields(self) -> Comparison:
+        """Return a test of whether the tensors' fields are as they are now."""
+        if self._library is None or not all(map(has_fields, self._tensors)):
+            return never
+        spans = [span for tensor in self._tensors for span in spans_of(tensor)]
+        return Spans(self._library, spans).holding(b"".join(itertools.starmap(ctypes.string_at, spans)))
 
     def _read_stamps(self) -> list[int]:
         return [
@@ -80,18 +97,10 @@ class WeightGuard:
         return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
-def _comparison(lines: list[memoryview], sampled: bytes, library: ctypes.CDLL | None) -> Callable[[], bool]:
-    """Return a test of whether the lines have changed. In C it reads no Python object, each a cache miss."""
-    if library is None or len(lines) < MIN_LINES:
-        return lambda: b"".join(lines) != sampled
-    spans = array.array(
-        "q", (x for line in lines for x in (ctypes.addressof(ctypes.c_char.from_buffer(line)), len(line)))
-    )
-    compare, expected = native.function(library, "compare_lines"), array.array("B", sampled)
-
-    def differ() -> bool:
-        found = array.array("q", [0])
-        compare(spans.buffer_info()[0], len(lines), expected.buffer_info()[0], found.buffer_info()[0])
-        return found[0] != 0
-
-    return differ
+def _same_samples(copies: list[packed.Copy], library: ctypes.CDLL | None) -> Comparison:
+    """Return a test of whether the sampled lines are unchanged. In C it reads no Python object, each a cache miss."""
+    lines, sampled = [line for copy in copies for line in copy.lines], b"".join(copy.sampled for copy in copies)
+    if library is None:
+        return lambda: b"".join(lines) == sampled
+    spans = ((ctypes.addressof(ctypes.c_char.from_buffer(line)), len(line)) for line in lines)
+    return Spans(library, spans).holding(sampled)
