@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _reinterpret_tensor  # in C++: this does not import Dynamo
+from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]  # it imports no Dynamo
 
 from kexp.runtime.flat import fresh_address
 
