@@ -1,4 +1,5 @@
 // epilogue(convolution), as an indirect GEMM over channels-last pixels. A task is a box of the output times a panel.
+// The other methods share their work out in the same way.
 #pragma once
 #include "images.h"
 
@@ -6,18 +7,12 @@ namespace kexp {
 namespace {
 
 constexpr int64_t BOX_BYTES = 256 << 10;  // of a box's input, pointers and results: half of a typical L2 cache
+constexpr int64_t BAND_BYTES = 64 << 10;  // of a band's weights, which are read again for every few pixels
 constexpr int64_t MIN_BOX_ROWS = 96;      // under this, fetching the weight again for each box costs more than L2 misses
 
 // The terms that are summed in registers: `block_depth` for 64 columns, and as many bytes of a narrower panel.
 // Adding up such partial sums also keeps long sums accurate.
 inline int64_t depth_of(Panel panel, int64_t block_depth) { return block_depth * 64 / panel.width(); }
-
-// With few channels, a tap is too short a loop. Neighbouring pixels are contiguous, so a row of taps becomes one.
-inline bool joins_taps(const Geometry& geometry) {
-    const Axis along = geometry.axes[2];
-    const bool may = !DEPTHWISE && geometry.groups == 1 && !along.is_transposed && along.dilation == 1;
-    return may && along.kernel > 1 && geometry.channels < 16;
-}
 
 template <class T, class Out>
 class DirectWorker {
@@ -27,14 +22,14 @@ class DirectWorker {
     const Filters filters;
     const Geometry geometry = filters.geometry;
     const Boxes boxes;
-    const int64_t block_depth, joined = joins_taps(geometry) ? geometry.axes[2].kernel : 1;
+    const int64_t block_depth;
     const int64_t longest[4] = {boxes.longest(0), boxes.longest(1), boxes.longest(2), boxes.longest(3)};
     const int64_t most_rows = rows_of_a_phase();
     Window<T> window;
     Writer<Out> writer;
     Scratch<Phase> phases{geometry.phases()};
     Scratch<int32_t> places{boxes.most_pixels};  // of each pixel in the box, phase by phase
-    Scratch<const float*> pointers{most_rows * geometry.taps() / joined};
+    Scratch<const float*> pointers{most_rows * geometry.taps()};
     Scratch<float> sums{most_rows * PANEL};
     Wishes wishes;
     Backlog next_input, own_output;
@@ -43,16 +38,16 @@ class DirectWorker {
 
   public:
     DirectWorker(const ConvCall<T, Out>& call, Boxes boxes)
-        : filters(call.packed), boxes(boxes), block_depth(call.block_depth), window(call.x, geometry, joined > 1, longest),
+        : filters(call.packed), boxes(boxes), block_depth(call.block_depth), window(call.x, geometry, longest),
           writer(call.out, geometry.filters, call.epilogue, boxes.most_pixels) {}
 
-    void run(int64_t box, Panel panel) {
+    void run(int64_t box, Band band) {
         is_new_input = (box != current || filters.geometry.groups > 1) && !window.is_copied;
         if (box != current) {
             prepare(boxes[current = box]);
             next_input = window.backlog(boxes[least(box + 1, boxes.count - 1)], pixels * filters.panels());
         }
-        writer.begin(panel);
+        const Panel panel = writer.begin(filters, band);
         own_output = writer.backlog(first_row, pixels, pixels);
         for (int64_t phase = 0, count = geometry.phases(); phase < count; phase++)
             if (phases.data[phase].pixels) multiply_phase(phase, panel);
@@ -72,33 +67,15 @@ class DirectWorker {
         first_row = flat_index(box.first, boxes.size), pixels = box.pixels();
         Phase next{0, 0, 0};
         for (int64_t phase = 0; phase < geometry.phases(); phase++) {
-            Box part = box;  // whose pixels lie a number of phases apart
-            for (int64_t axis = 3, rest = phase; axis > 0; axis--) {
-                const int64_t count = geometry.axes[axis - 1].phases();
-                part.first[axis] += (rest % count + count - box.first[axis] % count) % count;
-                part.count[axis] = pieces(box.end(axis) - part.first[axis], count), rest /= count;
-            }
+            const Box part = phase_of(geometry, box, phase);
             next.pixels = part.pixels();
             phases.data[phase] = next;
             if (!next.pixels) continue;
-            list_places(places.data + next.first_place, box, part);
+            list_places(places.data + next.first_place, geometry, box, part);
             next.first_place += next.pixels;
-            for (int64_t tap = filters.first_taps()[phase]; tap < filters.first_taps()[phase + 1]; tap += joined) {
+            for (int64_t tap = filters.first_taps()[phase]; tap < filters.first_taps()[phase + 1]; tap++) {
                 list_pointers(pointers.data + next.first_pointer, part, filters.taps()[tap]);
                 next.first_pointer += next.pixels;
-            }
-        }
-    }
-
-    void list_places(int32_t* to, Box box, Box part) const {
-        auto along = [&](int axis, int64_t i) { return part.first[axis] - box.first[axis] + i * geometry.axes[axis - 1].phases(); };
-        const int32_t step = geometry.axes[2].phases();
-        for (int64_t n = 0; n < part.count[0]; n++) {
-            for (int64_t d = 0; d < part.count[1]; d++) {
-                for (int64_t h = 0; h < part.count[2]; h++) {
-                    const int64_t at[4] = {n, along(1, d), along(2, h), along(3, 0)};
-                    for (int32_t w = 0, place = flat_index(at, box.count); w < part.count[3]; w++, place += step) *to++ = place;
-                }
             }
         }
     }
@@ -109,31 +86,18 @@ class DirectWorker {
             const Axis along = geometry.axes[axis - 1];
             first[axis] = along.source(part.first[axis], tap.at[axis - 1]), step[axis] = along.advance();
         }
-        const int64_t width = part.count[3], pixel_step = step[3] * window.stride[3];
-        const int64_t begin = least(pieces(most(window.held.first[3] - first[3], 0), step[3]), width);
-        const int64_t end = most(least(pieces(most(window.held.end(3) - first[3], 0), step[3]), width), begin);
         const float* const zeros = filters.zeros();
-        for (int64_t n = part.first[0]; n < part.end(0); n++) {
-            for (int64_t i = 0, d = first[1]; i < part.count[1]; i++, d += step[1]) {
-                for (int64_t j = 0, h = first[2]; j < part.count[2]; j++, h += step[2], to += width) {
-                    int64_t w = 0;
-                    if (window.holds(1, d) && window.holds(2, h)) {
-                        for (; w < begin; w++) to[w] = zeros;
-                        const float* pixel = window.data + window.offset(0, n) + window.offset(1, d) + window.offset(2, h) +
-                                             window.offset(3, first[3] + begin * step[3]);
-                        KEXP_UNROLL for (; w < end; w++, pixel += pixel_step) to[w] = pixel;
-                    }
-                    for (; w < width; w++) to[w] = zeros;
-                }
-            }
-        }
+        for (int64_t n = part.first[0]; n < part.end(0); n++)
+            for (int64_t i = 0, d = first[1]; i < part.count[1]; i++, d += step[1])
+                for (int64_t j = 0, h = first[2]; j < part.count[2]; j++, h += step[2], to += part.count[3])
+                    window.list_line(to, part.count[3], {n, d, h, first[3]}, step[3], zeros);
     }
 
     // The sum is cut into pieces: several whole taps, or a part of one. A phase with no tap has one piece, of zeros.
     void multiply_phase(int64_t index, Panel panel) {
         const Phase phase = phases.data[index];
-        const int64_t first_tap = filters.first_taps()[index], taps = (filters.first_taps()[index + 1] - first_tap) / joined;
-        const int64_t terms = geometry.depth() * joined, depth = depth_of(panel, block_depth);
+        const int64_t first_tap = filters.first_taps()[index], taps = filters.first_taps()[index + 1] - first_tap;
+        const int64_t terms = geometry.depth(), depth = depth_of(panel, block_depth);
         const int64_t piece_terms = pieces(terms, pieces(terms, depth));
         const int64_t piece_taps = taps ? pieces(taps, pieces(taps, most(depth / terms, 1))) : 1;
         const float* w = filters.weights(panel) + first_tap * geometry.depth() * panel.width();
@@ -164,15 +128,26 @@ class DirectWorker {
     }
 };
 
-// Each thread builds a worker, and runs it on its share of the boxes and panels.
+// Each thread builds a worker, and runs it on its share of the boxes and of the bands, which have `band` panels each.
 template <class Make>
-void run_tasks(Boxes boxes, Filters filters, int threads, Make make) {
-    const int64_t panels = filters.panels();
-    Tasks tasks(boxes.count * panels, threads);
+void run_tasks(Boxes boxes, Filters filters, int64_t band, int threads, Make make) {
+    const int64_t panels = filters.panels(), bands = pieces(panels, band);
+    Tasks tasks(boxes.count * bands, threads);
     parallel(tasks.threads, [&](int thread, int team) {
         auto worker = make();
-        tasks.work(thread, team, [&](int64_t task) { worker.run(task / panels, filters.panel(task % panels)); });
+        tasks.work(thread, team, [&](int64_t task) {
+            const int64_t first = task % bands * band;
+            worker.run(task / bands, Band{first, least(band, panels - first)});
+        });
     });
+}
+
+// How many panels a task may take, if it goes through all of them for every few pixels.
+template <class Out>
+int64_t band_of(const Filters& filters, const Output<Out>& out) {
+    const int64_t fitting = BAND_BYTES / (filters.terms() * filters.panel(0).width() * sizeof(float));
+    const int64_t limit = out.is_channels_first ? 1 : least(most(fitting, 1), Band::MAX_PANELS);
+    return pieces(filters.panels(), pieces(filters.panels(), limit));
 }
 
 template <class Out>
@@ -181,19 +156,27 @@ int threads_of(const Geometry& geometry, const Output<Out>& out, int64_t availab
     return threads_for(most(out.size[0] * out.plane(), 4) * terms * pieces(geometry.filters, LANES), available);
 }
 
-// Calls the epilogue once for every vector of the result, while its tile is still in the cache. No size is 0.
 template <class T, class Out>
-void convolve_directly(const ConvCall<T, Out>& call) {
-    const Filters filters(call.packed);
-    const Geometry geometry = filters.geometry;
-    const int threads = threads_of(geometry, call.out, call.threads);
+Boxes boxes_of(const ConvCall<T, Out>& call, const Filters& filters, int64_t band, int threads) {
+    const Geometry& geometry = filters.geometry;
     const int64_t phases = least(geometry.axes[1].phases() * geometry.axes[2].phases(), 16);
     const int64_t read = geometry.axes[2].advance() * least(geometry.axes[1].advance(), geometry.axes[1].kernel);
     const int64_t row_bytes = sizeof(float) * (geometry.channels * read + PANEL) + sizeof(float*) * geometry.taps();
     const int64_t rows = least(most(BOX_BYTES / row_bytes, MIN_BOX_ROWS), call.block_rows);
-    const Boxes boxes = Boxes::shared(call.out.size, rows * phases, 4 * TILE_ROWS * phases, filters.panels(), threads);
-    run_tasks(boxes, filters, threads, [&] { return DirectWorker<T, Out>(call, boxes); });
+    return Boxes::shared(call.out.size, rows * phases, 4 * TILE_ROWS * phases, pieces(filters.panels(), band), threads);
 }
+
+template <template <class, class> class Worker, class T, class Out>
+void convolve_with(const ConvCall<T, Out>& call, int64_t band) {
+    const Filters filters(call.packed);
+    const int threads = threads_of(filters.geometry, call.out, call.threads);
+    const Boxes boxes = boxes_of(call, filters, band, threads);
+    run_tasks(boxes, filters, band, threads, [&] { return Worker<T, Out>(call, boxes); });
+}
+
+// Calls the epilogue once for every vector of the result, while its tile is still in the cache. No size is 0.
+template <class T, class Out>
+void convolve_directly(const ConvCall<T, Out>& call) { convolve_with<DirectWorker>(call, 1); }
 
 }  // namespace
 }  // namespace kexp

@@ -67,20 +67,24 @@ void write(const void* self, const void* shared, const float* sums, int64_t widt
     const Destination to = destination;
     const auto* const own = static_cast<const typename Formula::Shared*>(shared);
     auto into = [&](auto* data) __attribute__((always_inline)) {
-        for (const int32_t* place = places; place != places + rows; place++, sums += width) {
-            auto* const pixel = data + *place * to.stride;
-            const int64_t row = to.first_row + *place;
-            auto vector = [&](int64_t i, int count) __attribute__((always_inline)) {
-                store(pixel + i, apply(own[i / LANES], load(sums + i, count), row, to.first_column + i, count), count);
-            };
-            uint64_t i = 0;
-            if (to.columns == 4 * LANES) {
-                KEXP_UNROLL for (; i < 4 * LANES; i += LANES) vector(i, LANES);
-            } else {
-                for (; i + LANES <= to.columns; i += LANES) vector(i, LANES);
-                if (i < to.columns) vector(i, to.columns - i);
-            }
+        auto vector = [&](const auto& common, int row, int64_t i, int count) __attribute__((always_inline)) {
+            const int64_t place = places[row];
+            const vec result = apply(common, load(sums + row * width + i, count), to.first_row + place, to.first_column + i, count);
+            store(data + place * to.stride + i, result, count);
+        };
+        if (to.columns == 4 * LANES) {
+            for (int row = 0; row < rows; row++)
+                KEXP_UNROLL for (int v = 0; v < 4; v++) vector(own[v], row, v * LANES, LANES);
+            return;
         }
+        // With fewer columns, the long loop is the one over the rows.
+        auto column = [&](uint64_t i, int count) __attribute__((always_inline)) {
+            const auto common = own[i / LANES];
+            for (int row = 0; row < rows; row++) vector(common, row, i, count);
+        };
+        uint64_t i = 0;
+        for (; i + LANES <= to.columns; i += LANES) column(i, LANES);
+        if (i < to.columns) column(i, to.columns - i);
     };
     if (to.is_staged || sizeof(Out) == sizeof(float)) into(static_cast<float*>(to.data));
     else into(static_cast<Out*>(to.data));

@@ -20,6 +20,15 @@ struct Axis {
     }
     int64_t first_source(int64_t output) const { return source(output, is_transposed ? kernel - 1 : 0); }
     int64_t last_source(int64_t output) const { return source(output, is_transposed ? 0 : kernel - 1); }
+
+    // From `source(output, 0)` to the input that a tap of the output's phase reads.
+    int64_t shift(int64_t tap) const { return is_transposed ? -(tap * dilation / stride) : tap * dilation; }
+
+    // The most inputs from the first source to the last, for so many neighbouring outputs.
+    int64_t extent(int64_t outputs) const {
+        const int64_t reach = (kernel - 1) * dilation;
+        return (is_transposed ? pieces(outputs - 1 + reach, stride) : (outputs - 1) * stride + reach) + 1;
+    }
 };
 
 struct Geometry {
@@ -46,6 +55,12 @@ struct Panel {
     int width() const { return vectors() * LANES; }
 };
 
+// The neighbouring panels that one task takes.
+struct Band {
+    static constexpr int MAX_PANELS = 16;
+    int64_t first, count;
+};
+
 struct Tap { int64_t at[3]; };
 
 // A view of a packed weight: the geometry, the taps of each phase, a pixel of zeros, and then the panels, in float32.
@@ -57,6 +72,8 @@ class Filters {
 
     explicit Filters(const char* packed) : Filters(const_cast<char*>(packed), *reinterpret_cast<const Geometry*>(packed)) {}
     Filters(char* memory, Geometry geometry) : memory(memory), geometry(geometry) {}
+
+    int64_t terms() const { return geometry.taps() * geometry.depth(); }
 
     // A depthwise kernel takes all filters as one group, since each lane reads a channel of its own.
     int64_t groups() const { return DEPTHWISE ? 1 : geometry.groups; }
@@ -110,9 +127,8 @@ class Filters {
     }
 
   private:
-    int64_t terms() const { return geometry.taps() * geometry.depth(); }
     int64_t padded() const { return groups() * round_up(in_a_group(), LANES); }
-    int64_t zero_count() const { return round_up(geometry.channels * geometry.axes[2].kernel, CACHE_LINE); }
+    int64_t zero_count() const { return round_up(geometry.channels, CACHE_LINE); }
     int64_t header_bytes() const {
         return round_up(sizeof(Geometry) + (geometry.phases() + 2) * sizeof(int64_t) + geometry.taps() * sizeof(Tap), CACHE_LINE);
     }

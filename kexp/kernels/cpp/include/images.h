@@ -52,83 +52,122 @@ struct Boxes {
     int64_t longest(int along) const { return along < axis ? 1 : along == axis ? pieces(size[axis], parts) : size[along]; }
 };
 
+// The pixels that a box of the output reads, with those of the padding.
+inline Box under(const Geometry& geometry, Box box) {
+    for (int axis = 1; axis < 4; axis++) {
+        const Axis along = geometry.axes[axis - 1];
+        const int64_t first = along.first_source(box.first[axis]), end = along.last_source(box.end(axis) - 1) + 1;
+        box.first[axis] = first, box.count[axis] = end - first;
+    }
+    return box;
+}
+
+inline Box clipped(Box box, const int64_t* size) {
+    for (int axis = 1; axis < 4; axis++) {
+        const int64_t first = most(box.first[axis], 0), end = least(box.end(axis), size[axis]);
+        box.first[axis] = first, box.count[axis] = most(end - first, 0);
+    }
+    return box;
+}
+
+// A box's pixels of one phase. They are a number of phases apart.
+inline Box phase_of(const Geometry& geometry, Box box, int64_t phase) {
+    Box part = box;
+    for (int axis = 3; axis > 0 && geometry.is_transposed(); axis--) {
+        const int64_t count = geometry.axes[axis - 1].phases();
+        part.first[axis] += (phase % count + count - box.first[axis] % count) % count;
+        part.count[axis] = pieces(box.end(axis) - part.first[axis], count), phase /= count;
+    }
+    return part;
+}
+
+// The flat index in the box of each pixel of a phase.
+inline void list_places(int32_t* to, const Geometry& geometry, Box box, Box part) {
+    auto along = [&](int axis, int64_t i) { return part.first[axis] - box.first[axis] + i * geometry.axes[axis - 1].phases(); };
+    const int32_t step = geometry.axes[2].phases();
+    for (int64_t n = 0; n < part.count[0]; n++) {
+        for (int64_t d = 0; d < part.count[1]; d++) {
+            for (int64_t h = 0; h < part.count[2]; h++) {
+                const int64_t at[4] = {n, along(1, d), along(2, h), along(3, 0)};
+                for (int32_t w = 0, place = flat_index(at, box.count); w < part.count[3]; w++, place += step) *to++ = place;
+            }
+        }
+    }
+}
+
+// What a later box will read of a channels-first input and earlier ones did not: roughly, the deepest plane under it.
+template <class T>
+Backlog input_backlog(const Image<T>& x, const Geometry& geometry, Box box, int64_t rows) {
+    const Box read = clipped(under(geometry, box), x.size);
+    if (x.stride[3] != 1 || !read.pixels()) return {};
+    const T* start = x.data + read.first[0] * x.stride[0] + (read.end(1) - 1) * x.stride[1] + read.first[2] * x.stride[2];
+    const int64_t length = read.count[3] * (read.count[3] == x.stride[2] ? read.count[2] : 1), size = sizeof(T);
+    return {start + read.first[3], geometry.channels, x.channel_stride * size, length * size, rows};
+}
+
 // The input under a box, in float32 with its channels last: the input itself if it is that already, or else a copy.
 template <class T>
 class Window {
     const Image<T> x;
     const Geometry geometry;
-    const bool is_padded;
 
   public:
-    const bool is_copied;
+    const bool is_copied = needs_copy(x);
     const float* data;  // of the first pixel of `held`
     Box held;           // any other pixel is padding
     int64_t stride[4];
 
-    // With `is_padded`, the padding along the width is in memory too. `longest` bounds the sizes of the boxes.
-    Window(Image<T> x, Geometry geometry, bool is_padded, const int64_t* longest)
-        : x(x), geometry(geometry), is_padded(is_padded), is_copied(needs_copy(x, is_padded)), copy(is_copied ? room(longest) : 0) {
+    // `longest` bounds the sizes of the boxes.
+    Window(Image<T> x, Geometry geometry, const int64_t* longest) : x(x), geometry(geometry), copy(is_copied ? room(longest) : 0) {
         data = reinterpret_cast<const float*>(x.data);
         for (int axis = 0; axis < 4; axis++) held.first[axis] = 0, held.count[axis] = x.size[axis], stride[axis] = x.stride[axis];
     }
 
-    static bool needs_copy(const Image<T>& x, bool is_padded) { return is_padded || !same<T, float> || x.channel_stride != 1; }
+    static bool needs_copy(const Image<T>& x) { return !same<T, float> || x.channel_stride != 1; }
 
     bool holds(int axis, int64_t index) const { return uint64_t(index - held.first[axis]) < uint64_t(held.count[axis]); }
     int64_t offset(int axis, int64_t index) const { return (index - held.first[axis]) * stride[axis]; }
 
-    // What the copy for a later box will read and earlier ones did not: roughly, the deepest plane under it.
-    Backlog backlog(Box box, int64_t rows) const {
-        const Box read = under(box, false);
-        if (!is_copied || x.stride[3] != 1 || !read.pixels()) return {};
-        const T* start = x.data + read.first[0] * x.stride[0] + (read.end(1) - 1) * x.stride[1] + read.first[2] * x.stride[2];
-        const int64_t length = read.count[3] * (read.count[3] == x.stride[2] ? read.count[2] : 1), size = sizeof(T);
-        return {start + read.first[3], geometry.channels, x.channel_stride * size, length * size, rows};
+    Backlog backlog(Box box, int64_t rows) const { return is_copied ? input_backlog(x, geometry, box, rows) : Backlog{}; }
+
+    // Pointers to `count` pixels along the width, `step` apart and from `at` on. Those of the padding are `zeros`.
+    KEXP_INLINE void list_line(const float** to, int64_t count, const int64_t (&at)[4], int64_t step, const float* zeros) const {
+        int64_t i = 0, w = at[3];
+        if (holds(1, at[1]) && holds(2, at[2])) {
+            for (; i < count && w < held.first[3]; i++, w += step) to[i] = zeros;
+            const float* pixel = data + offset(0, at[0]) + offset(1, at[1]) + offset(2, at[2]) + offset(3, w);
+            const int64_t left = most(held.end(3) - w, 0), end = least(count, i + (step == 1 ? left : pieces(left, step)));
+            const int64_t pixel_step = step * stride[3];
+            KEXP_UNROLL for (; i < end; i++, pixel += pixel_step) to[i] = pixel;
+        }
+        for (; i < count; i++) to[i] = zeros;
     }
 
     void move_under(Box box) {
         if (!is_copied) return;
-        held = under(box, is_padded), data = copy.data;
+        held = clipped(under(geometry, box), x.size), data = copy.data;
         stride[3] = geometry.channels;
         for (int axis = 2; axis >= 0; axis--) stride[axis] = stride[axis + 1] * held.count[axis + 1];
         float* to = copy.data;
         for (int64_t n = held.first[0]; n < held.end(0); n++)
             for (int64_t d = held.first[1]; d < held.end(1); d++)
                 for (int64_t h = held.first[2]; h < held.end(2); h++, to += stride[2])
-                    copy_line(to, x.data + n * x.stride[0] + d * x.stride[1] + h * x.stride[2]);
+                    copy_line(to, x.data + n * x.stride[0] + d * x.stride[1] + h * x.stride[2] + held.first[3] * x.stride[3]);
     }
 
   private:
     Scratch<float> copy;
 
-    Box under(Box box, bool with_padding) const {
-        for (int axis = 1; axis < 4; axis++) {
-            const Axis along = geometry.axes[axis - 1];
-            int64_t first = along.first_source(box.first[axis]), end = along.last_source(box.end(axis) - 1) + 1;
-            if (axis < 3 || !with_padding) first = most(first, 0), end = least(end, x.size[axis]);
-            box.first[axis] = first, box.count[axis] = most(end - first, 0);
-        }
-        return box;
-    }
-
     int64_t room(const int64_t* longest) const {
         int64_t floats = longest[0] * geometry.channels;
-        for (int axis = 1; axis < 4; axis++) {
-            const Axis along = geometry.axes[axis - 1];
-            const int64_t extent = along.last_source(longest[axis] - 1) - along.first_source(0) + 3;  // and rounding
-            floats *= axis == 3 && is_padded ? extent : least(extent, x.size[axis]);
-        }
+        for (int axis = 1; axis < 4; axis++) floats *= least(geometry.axes[axis - 1].extent(longest[axis]), x.size[axis]);
         return floats + LANES;
     }
 
     // A store may run over into the next pixel, which is written later.
     __attribute__((noinline))
-    void copy_line(float* line, const T* from) const {
-        const int64_t channels = geometry.channels, step = x.stride[3], channel_stride = x.channel_stride;
-        const int64_t before = least(most(-held.first[3], 0), held.count[3]);
-        const int64_t pixels = most(least(held.end(3), x.size[3]) - most(held.first[3], 0), 0);
-        float* const to = line + before * channels;
-        from += most(held.first[3], 0) * step;
+    void copy_line(float* to, const T* from) const {
+        const int64_t channels = geometry.channels, step = x.stride[3], channel_stride = x.channel_stride, pixels = held.count[3];
         if (channel_stride == 1 && step == channels) {
             stage_rows(to, 0, from, 0, 1, pixels * channels);
         } else if (channel_stride == 1) {
@@ -148,21 +187,21 @@ class Window {
                 for (int64_t pixel = 0; pixel < pixels; pixel++)
                     to[pixel * channels + channel] = broadcast(from + channel * channel_stride + pixel * step)[0];
         }
-        for (float* zero = line; zero < to; zero++) *zero = 0;
-        for (float* zero = to + pixels * channels; zero < line + stride[2]; zero++) *zero = 0;
     }
 };
 
-// Applies the epilogue to one panel's sums and stores them. For a channels-first output they wait in `slots`, a row
-// for each pixel, until `flush` transposes them.
+// Applies the epilogue to the sums of a band's selected panel, and stores them. For a channels-first output a band is
+// one panel, whose results wait in `slots`, a row for each pixel, until `flush` transposes them.
 template <class Out>
 class Writer {
     const Output<Out> out;
     const int64_t filters;
     const Epilogue epilogue;
     Scratch<float> slots;
-    Scratch<char> shared{epilogue.shared_bytes};
-    Panel panel;
+    Scratch<char> shared{Band::MAX_PANELS * epilogue.shared_bytes};
+    Panel members[Band::MAX_PANELS], panel;
+    const char* own_shared;
+    int64_t first_member = -1;
     static_assert(PANEL <= Epilogue::MAX_COLUMNS);
 
     Out* corner(int64_t row) const { return out.data + (row / out.plane() * filters + panel.column) * out.plane() + row % out.plane(); }
@@ -171,9 +210,19 @@ class Writer {
     Writer(Output<Out> out, int64_t filters, Epilogue epilogue, int64_t most_pixels)
         : out(out), filters(filters), epilogue(epilogue), slots(out.is_channels_first ? most_pixels * PANEL : 0) {}
 
-    void begin(Panel next) {
-        panel = next;
-        epilogue.share(epilogue.self, shared.data, panel.column, panel.columns);
+    // Selects the band's first panel.
+    Panel begin(const Filters& packed, Band band) {
+        for (int i = 0; i < band.count && band.first != first_member; i++) {
+            members[i] = packed.panel(band.first + i);
+            epilogue.share(epilogue.self, shared.data + i * epilogue.shared_bytes, members[i].column, members[i].columns);
+        }
+        first_member = band.first;
+        return select(0);
+    }
+
+    Panel select(int member) {
+        own_shared = shared.data + member * epilogue.shared_bytes;
+        return panel = members[member];
     }
 
     // Row i of `sums` is the pixel whose flat index is `first_row + places[i]`, and whose slot is `first_slot + places[i]`.
@@ -181,7 +230,7 @@ class Writer {
         const int64_t width = panel.width();
         Destination to{out.data + first_row * filters + panel.column, filters, first_row, panel.column, panel.columns, false};
         if (out.is_channels_first) to.data = slots.data + first_slot * width, to.stride = width, to.is_staged = true;
-        epilogue.write(epilogue.self, shared.data, sums, width, places, rows, to);
+        epilogue.write(epilogue.self, own_shared, sums, width, places, rows, to);
     }
 
     // Wishes for the memory that `write` will touch for this pixel.

@@ -43,17 +43,17 @@ class WinogradWorker {
   public:
     WinogradWorker(const ConvCall<T, Out>& call, Boxes boxes, bool& is_finite)
         : filters(call.packed), out(call.out), boxes(boxes), block_depth(call.block_depth), is_finite(is_finite),
-          window(call.x, geometry, false, longest), writer(out, geometry.filters, call.epilogue, 4 * boxes.most_pixels) {
+          window(call.x, geometry, longest), writer(out, geometry.filters, call.epilogue, 4 * boxes.most_pixels) {
         for (int64_t tile = 0; tile < boxes.most_pixels; tile++) pointers.data[tile] = points.data + tile * tile_stride;
         for (int32_t place = 0; place < longest[3]; place++) places.data[place] = place;
     }
 
-    void run(int64_t index, Panel panel) {
+    void run(int64_t index, Band band) {
         if (index != current) {
             prepare(boxes[current = index]);
             next_input = window.backlog(in_pixels(boxes[least(index + 1, boxes.count - 1)]), 16 * tiles.pixels() * filters.panels());
         }
-        writer.begin(panel);
+        const Panel panel = writer.begin(filters, band);
         Backlog own_output = writer.backlog(flat_index(box.first, out.size), box.pixels(), 16 * tiles.pixels());
         const int64_t piece_terms = pieces(terms, pieces(terms, depth_of(panel, block_depth)));
         const bool is_cold = filters.is_cold(tasks_done++);
@@ -166,7 +166,7 @@ bool convolve_by_winograd(const ConvCall<T, Out>& call) {
     const int64_t limit = filters.panels() > 1 ? MAX_BOX_TILES : least(most(fitting, MIN_BOX_TILES), MAX_BOX_TILES);
     const Boxes boxes = Boxes::shared(grid, limit, 3 * TILE_ROWS, filters.panels(), threads);
     bool is_finite = true;
-    run_tasks(boxes, filters, threads, [&] { return WinogradWorker<T, Out>(call, boxes, is_finite); });
+    run_tasks(boxes, filters, 1, threads, [&] { return WinogradWorker<T, Out>(call, boxes, is_finite); });
     return is_finite;
 }
 

@@ -73,7 +73,7 @@ def test_vendor_implementations_pass(name, workload, load, validator):
     assert {check.validate(load(candidate)).status for candidate in candidates} == {"valid"}
 
 
-def random_workload(name, rng):
+def random_workload(name, rng, is_depthwise):
     rank, groups = rng.randint(1, 3), rng.choice((1, 1, 1, 2, 3))
 
     def each(*choices):
@@ -86,22 +86,27 @@ def random_workload(name, rng):
     options |= {"output_padding": each(0, 0, 1)} if name == "conv_transpose" else {}
     options |= {"has_bias": rng.random() < 0.5, "channels_last": rng.random() < 0.5}
     size = (rng.randint(1, {1: 900, 2: 40, 3: 9}[rank]) for _ in range(rank))
-    return Workload(OpSpec(name, options), (rng.randint(1, 3), groups * rng.choice((1, 3, 7, 16, 35)), *size))
+    channels = groups * rng.choice((1, 3, 7, 16, 35))
+    if is_depthwise:
+        channels = rng.choice((2, 16, 35, 144))
+        options |= {"out_channels": channels, "groups": channels, "kernel": each(2, 3, 3, 5, 7)}
+    return Workload(OpSpec(name, options), (rng.randint(1, 3), channels, *size))
 
 
-@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
-def test_random_geometries_agree_with_torch_on_any_number_of_threads(name, kernel_for):
-    kernel, rng, tried = kernel_for(name), random.Random(0), 0
+@pytest.mark.parametrize(("name", "is_depthwise"), [("conv", False), ("conv_transpose", False), ("conv", True)])
+def test_random_geometries_agree_with_torch_on_any_number_of_threads(name, is_depthwise, workload, propose, load):
+    groups = {"out_channels": 32, "groups": 32} if is_depthwise else {}
+    kernel, rng, tried = load(propose(with_options(workload(name), **groups))[0]), random.Random(0), 0
     while tried < 60:
-        workload = random_workload(name, rng)
+        drawn = random_workload(name, rng, is_depthwise)
         try:
-            arguments = ops.sample_arguments(workload, Case("random", workload.shape, seed=tried))
+            arguments = ops.sample_arguments(drawn, Case("random", drawn.shape, seed=tried))
         except KexpError:
             continue
         alone, tried = kernel(*arguments), tried + 1
-        assert_close(alone, ops.load(workload.op).baseline(*arguments), atol=2e-5, rtol=2e-5, msg=str(workload))
+        assert_close(alone, ops.load(drawn.op).baseline(*arguments), atol=2e-5, rtol=2e-5, msg=str(drawn))
         torch.set_num_threads(rng.choice((3, 7, 64)))
-        assert kernel(*arguments).equal(alone), workload
+        assert kernel(*arguments).equal(alone), drawn
         torch.set_num_threads(1)
 
 
