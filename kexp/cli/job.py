@@ -68,7 +68,7 @@ def attempt(job: Callable[[], dict[str, Any]]) -> Ending:
     except (Exception, SystemExit) as error:
         if isinstance(error, OSError) and error.errno in CANNOT_WRITE:
             return failed(f"{error}. Check the free space and the permissions there.")
-        traceback.print_exc()
+        print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
         return Ending(error=without_secrets(f"{type(error).__name__}: {error}"))
 
 

@@ -25,8 +25,9 @@ class _Parts(NamedTuple):
 def _split(uri: str) -> _Parts:
     scheme = found[0] if (found := re.match(rf"\s*{SCHEME}", uri)) else ""
     rest = uri.removeprefix(scheme)
-    if scheme == "sqlite://":
-        return _Parts(scheme, "", rest, "")
+    if scheme == "sqlite://" and rest.startswith("/"):  # a path may hold any character
+        query = found[1] if (found := re.search(r"\?([\w.-]+=.*)", rest)) else ""
+        return _Parts(scheme, "", rest.removesuffix(query), query)
     end = found.start() if (found := re.search(_QUERY, rest)) else len(rest)
     if "@" in rest[end:]:  # it may end a password or be inside one, so no part is known to be public
         return _Parts(scheme, "", "", rest)

@@ -29,6 +29,8 @@ def run_optimize(config: OptimizeConfig):
             raise ZeroDivisionError("a fault")
         case "crashing":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "quoting_uri":
+            raise ValueError(config.tracking.uri)
         case "measuring_uri":
             return {"length": len(config.tracking.uri)}
         case "waiting":
@@ -125,6 +127,12 @@ def test_no_secret_reaches_a_launchers_files_or_the_terminal(run, workdir, tmp_p
 def test_a_mistyped_uri_is_not_repeated(run, word):
     status, output = run(word)
     assert status == 1 and "s3cret" not in output
+
+
+@pytest.mark.full
+def test_a_traceback_shows_no_secret(run):
+    status, output = run("dtype=quoting_uri", "tracking.uri=http://me:s3cret@127.0.0.1:1")
+    assert status == 1 and "ValueError: http://***@127.0.0.1:1" in output and "s3cret" not in output
 
 
 def test_a_run_id_is_never_read_as_a_number():

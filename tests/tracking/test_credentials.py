@@ -23,6 +23,7 @@ FORMS = [
     "postgresql+nodriver://HOST/db?password=s3cret@hunter2",
     "mssql+nodriver:///?odbc_connect=UID%3Dme%3BPWD%3Ds3cret",
     "mssql+nodriver://HOST/db;PWD=s3cret",
+    "sqlite://me:s3cret@/mlflow.db",
     "ftp://me:s3cret@HOST",
     "me:s3cret@HOST",
 ]
@@ -50,6 +51,7 @@ def test_no_secret_is_stored_or_printed(store, caplog, capfd, form):
         ("postgresql:///db?host=/run/a&password=b", "postgresql:///db?host=/run/a&***"),
         ("postgresql://host/db?sslmode=require", "postgresql://host/db?sslmode=require"),
         ("sqlite:////home/me@corp/a?b/mlflow.db", "sqlite:////home/me@corp/a?b/mlflow.db"),
+        ("sqlite:///mlflow.db?password=a@b", "sqlite:///mlflow.db?***"),
         ("databricks://profile", "databricks://profile"),
     ],
 )
