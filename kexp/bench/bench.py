@@ -31,8 +31,9 @@ class Subject(Protocol):
     @property
     def shape(self) -> Shape: ...
 
-    def is_quick_to_start(self, device: DeviceSpec, candidate: Candidate) -> bool:
-        """Whether a new process can time the candidate within a fraction of a second."""
+    @property
+    def is_quick_to_start(self) -> bool:
+        """Whether a new process on a CPU can time it within a fraction of a second."""
 
     def is_slow(self, replicate: Replicate) -> bool:
         """Whether this replicate shows that a report should take as few as it can."""

@@ -163,13 +163,11 @@ class OpSubject:
     """An op at one shape, as the stages time it."""
 
     workload: Workload
+    is_quick_to_start = True
 
     @property
     def shape(self) -> Shape:
         return self.workload.shape
-
-    def is_quick_to_start(self, device: DeviceSpec, candidate: Candidate) -> bool:
-        return device.kind == "cpu" and candidate.family != "compile"
 
     def is_slow(self, replicate: Replicate) -> bool:
         return False

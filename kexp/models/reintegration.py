@@ -75,7 +75,8 @@ class Reintegration:
         with stages.blame(pair):
             peaks = self.bench.run(ModelSubject(scenario, self.plan.settings).peak_bytes, pair)
         arms, claim = list(replicates[0].timings), self.claim(scenario)
-        samples_ns = {arm: np.concatenate([each.timings[arm].samples_ns for each in replicates]) for arm in arms}
+        timings = [each.timings for each in replicates if len(each.timings) == len(arms)]  # so that the times compare
+        samples_ns = {arm: np.concatenate([each[arm].samples_ns for each in timings]) for arm in arms}
         return ShapeResult(
             *(scenario.shape, verdict.decision, verdict.reason, claim, pair["candidate"].sha256, speedup),
             held=speedup["eager"].estimate >= claim.predicted_speedup,

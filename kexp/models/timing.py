@@ -72,13 +72,11 @@ class ModelSubject:
 
     scenario: Scenario
     settings: ModelSettings
+    is_quick_to_start = False
 
     @property
     def shape(self) -> Shape:
         return self.scenario.shape
-
-    def is_quick_to_start(self, device: DeviceSpec, candidate: Candidate) -> bool:
-        return False
 
     def is_slow(self, replicate: Replicate) -> bool:
         return replicate.timings["eager"].samples_ns[0] * self.scenario.steps >= SLOW_RUN_NS

@@ -33,7 +33,7 @@ Steps = Generator[Record, None, T]
 SCREEN_REPLICATES = 3  # per halving, so that one unlucky memory placement cannot eliminate the best
 FEWEST_REPLICATES = statistics.INTERVAL_VALUES  # a slow subject's report gets no more
 REPORT_REPLICATES = 11  # about twice the six independent ones that bound a median
-REPORT_WORKERS, REPORTS_PER_WORKER = statistics.INTERVAL_VALUES, 2  # a process has a bias of its own
+REPORT_WORKERS, REPORTS_PER_WORKER = statistics.INTERVAL_VALUES, 2
 MAX_MEASUREMENTS = 3  # on a disturbed machine, try up to this multiple of the wanted number of replicates
 
 
@@ -99,9 +99,8 @@ class Stages:
 
         They take `span_s` or longer. The first has every arm. A baseline that fails, other than eager, is left out.
         """
-        restarts = self.subject.is_quick_to_start(self.bench.device, arms["candidate"])
         try:
-            replicates = yield from (self._from_many_workers if restarts else self._from_one_worker)(arms, span_s)
+            replicates = yield from self._reported(arms, span_s)
         except ArmFailed as failed:
             if failed.arm in ("candidate", "eager"):
                 raise
@@ -112,24 +111,34 @@ class Stages:
         baselines = [name for name in arms if name != "candidate"]
         return replicates, {name: statistics.speedup_in_one_sitting(replicates, name) for name in baselines}
 
-    def _from_one_worker(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
+    def _reported(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
+        """A process has a bias of its own, so six take part. That is too slow on a GPU, or for torch.compile."""
+        if self.bench.device.kind != "cpu" or arms["candidate"].family == "compile":
+            return (yield from self._from_warm_worker(arms, span_s))
+        confirmed = {name: arm for name, arm in arms.items() if name in ("candidate", "eager", "default")}
+        replicates: list[Replicate] = []
+        if not self.subject.is_quick_to_start:
+            replicates += yield from self._from_warm_worker(arms, span_s)
+            for _ in range(REPORT_WORKERS - 1):
+                replicates += yield from self._from_new_worker(confirmed, 1)
+            return replicates
+        for _ in range(REPORT_WORKERS):
+            with self.bench.lasting(span_s / REPORT_WORKERS):
+                if confirmed != arms:  # the other baselines take seconds to load
+                    replicates += yield from self.measure("report", arms, REPORTS_PER_WORKER)
+                replicates += yield from self._from_new_worker(confirmed, REPORTS_PER_WORKER)
+        return replicates
+
+    def _from_warm_worker(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
         warm = self._warm(arms, span_s / REPORT_REPLICATES)
         replicates = yield from self._undisturbed("report", arms, FEWEST_REPLICATES, warm)
         if not self.subject.is_slow(replicates[0]):
             replicates += yield from self._undisturbed("report", arms, REPORT_REPLICATES - FEWEST_REPLICATES, warm)
         return replicates
 
-    def _from_many_workers(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
-        """Other baselines, such as torch.compile, take seconds to load, so the warm worker times them in between."""
-        confirmed = {name: arm for name, arm in arms.items() if name in ("candidate", "eager", "default")}
-        replicates: list[Replicate] = []
-        for _ in range(REPORT_WORKERS):
-            with self.bench.lasting(span_s / REPORT_WORKERS):
-                if confirmed != arms:
-                    replicates += yield from self.measure("report", arms, REPORTS_PER_WORKER)
-                with closing(self.bench.replicates(self.subject, confirmed, self.rng)) as fresh:
-                    replicates += yield from self._undisturbed("report", confirmed, REPORTS_PER_WORKER, fresh)
-        return replicates
+    def _from_new_worker(self, arms: Arms, count: int) -> Steps[list[Replicate]]:
+        with closing(self.bench.replicates(self.subject, arms, self.rng)) as fresh:
+            return (yield from self._undisturbed("report", arms, count, fresh))
 
     def measure(self, stage: Stage, arms: Arms, count: int) -> Steps[list[Replicate]]:
         return self._undisturbed(stage, arms, count, self._warm(arms))

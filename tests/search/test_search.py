@@ -134,7 +134,9 @@ def test_a_search_against_the_default_kernel_reports_only_a_kernel_that_beats_it
 
 
 @pytest.mark.full
-def test_a_report_comes_from_several_processes_and_a_slow_baseline_stays_in_one(tmp_path):
+@pytest.mark.parametrize("is_quick_to_start", [True, False], ids=["as an op", "as a model"])
+def test_a_report_comes_from_six_processes_and_a_slow_baseline_stays_in_one(tmp_path, monkeypatch, is_quick_to_start):
+    monkeypatch.setattr(OpSubject, "is_quick_to_start", is_quick_to_start)
     arms = {"candidate": candidate("fast"), "eager": candidate("eager"), "compile": candidate("other")}
     with Bench(DeviceSpec(), Limits()) as bench:
         bench.attach(tmp_path, tmp_path / "workers.log")
@@ -144,4 +146,4 @@ def test_a_report_comes_from_several_processes_and_a_slow_baseline_stays_in_one(
         steps = Stages(bench, GATE, OpSubject(SMALL), random.Random(0)).report(arms)
         records = [record for record in steps if isinstance(record, Measured)]
     workers = {name: {each.replicate.worker for each in records if name in each.arms} for name in arms}
-    assert len(workers["compile"]) == 1 and len(workers["eager"] - workers["compile"]) >= 6
+    assert len(workers["compile"]) == 1 and len(workers["eager"] - workers["compile"]) >= 5 + is_quick_to_start
