@@ -39,6 +39,7 @@ class Workload:
     model_bytes: int = 0  # of its model's weights, which pass through the caches between two uses of one weight
     varying: tuple[str, ...] = ()  # the sizes of a problem at whose other values a user's kernel is validated too
     backward: bool = False  # gradients are validated, and a call is timed with its backward pass
+    narrow_bytes: int = 0  # of its saved float32 weights, those whose values all fit 16 bits
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,9 @@ class Ceilings:
     contended: bool = False  # other work got in the way, so the true ceilings are higher
     waking_ns: float = 0  # of an empty parallel region on a CPU
     cache_bytes: tuple[int, ...] = ()  # that a CPU's threads have at each level, from L1 on
+    # Only where they were measured for one workload, on a CPU:
+    streaming_speedup: float = 1  # of a copy whose stores bypass the caches, over a plain one
+    function_per_s: dict[str, float] = field(default_factory=dict)  # elements, through its exp, erf and the like
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from kexp.kernels.formula import recognise
 from kexp.kernels.spec import Attention, Gemm, RowKernel
 from kexp.models import profile, variants
 from kexp.models.scenario import Scenario
+from kexp.ops.saved import narrow_bytes
 from kexp.records import Shape, Workload, shape_text
 
 
@@ -104,4 +105,5 @@ def _save(target: compiler.Target, shape: Shape, model_bytes: int, path: Path) -
         plainest, values = match.op.name, values | match.op.options | dict(tensors)
     torch.save(values | {"model_bytes": model_bytes}, path)
     op = dataclasses.replace(own, options=options, inputs=str(path))
-    return plainest, Workload(op, shape, spec.dtype, model_bytes=model_bytes)
+    narrow = narrow_bytes(ops.load(own), tuple(arguments))
+    return plainest, Workload(op, shape, spec.dtype, model_bytes=model_bytes, narrow_bytes=narrow)

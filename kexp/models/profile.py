@@ -21,6 +21,7 @@ from kexp.models import inputs
 from kexp.models.scenario import Scenario, copied
 from kexp.models.sources.loading import load, weights
 from kexp.models.spans import ROOT, Recorder, Span
+from kexp.ops.saved import fits_16_bits
 from kexp.records import Ceilings, Hotspot, Profiled, Timing, shape_text
 
 OVERHEAD = "framework overhead"
@@ -51,7 +52,7 @@ def profile(
     times_ns = {label: time_ns * shrink for label, time_ns in times_ns.items()}
     hotspots = [_hotspot(label, passes[-1][label], time_ns, wall_ns, scenario) for label, time_ns in times_ns.items()]
     if ceilings and not disturbance:
-        roofline = _Roofline(ceilings, scenario, sum(tensor.nbytes for tensor in weights(model)))
+        roofline = _Roofline(ceilings, scenario, model)
         hotspots = [roofline.place(hotspot, passes[-1][hotspot.label], wall_ns) for hotspot in hotspots]
     rest_ns = max(wall_ns - sum(times_ns.values()), 0)
     hotspots.append(Hotspot(OVERHEAD, rest_ns, rest_ns / wall_ns, projected_speedup=_projection(wall_ns, rest_ns)))
@@ -147,8 +148,13 @@ def _hotspot(label: str, steps: Sequence[Step], time_ns: float, wall_ns: float, 
 
 
 class _Roofline:
-    def __init__(self, ceilings: Ceilings, scenario: Scenario, weight_bytes: int) -> None:
+    def __init__(self, ceilings: Ceilings, scenario: Scenario, model: torch.nn.Module) -> None:
         self.ceilings, self.scenario = ceilings, scenario
+        matrices = [each for each in model.parameters() if each.dim() == 2]
+        is_narrow = ceilings.probes == "native" and all(map(fits_16_bits, matrices))
+        self.packed_share = 0.5 if is_narrow else 1  # of a linear layer's weight
+        saved_bytes = sum(each.nbytes for each in matrices) // 2 if is_narrow else 0
+        weight_bytes = sum(each.nbytes for each in weights(model)) - saved_bytes
         self.weights_per_s = bandwidth(ceilings, weight_bytes)  # the other weights have passed through the caches since
 
     def place(self, hotspot: Hotspot, steps: Sequence[Step], wall_ns: float) -> Hotspot:
@@ -164,7 +170,8 @@ class _Roofline:
     def _floors_ns(self, step: Step) -> dict[str, float]:
         """One kernel would read what the step's first call reads, and write what its last call writes."""
         moved = step[0].read_bytes + step[-1].written_bytes
-        weights_s = sum(span.weight_bytes for span in step) / self.weights_per_s
+        packed_share = self.packed_share if (step[0].label or "").startswith("linear ") else 1
+        weights_s = packed_share * sum(span.weight_bytes for span in step) / self.weights_per_s
         return {
             "memory": (moved / bandwidth(self.ceilings, moved) + weights_s) * 1e9,
             "compute": sum(span.flops for span in step) / self.ceilings.flops_per_s[self.scenario.model.dtype] * 1e9,

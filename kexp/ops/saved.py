@@ -60,6 +60,18 @@ def read_options(path: Path, names: Collection[str]) -> dict[str, Any]:
     return {name: _scalar(value) for name, value in read_tensors(path).items() if name in names}
 
 
+def fits_16_bits(weight: torch.Tensor) -> bool:
+    """Whether it is a float32 matrix from a 16-bit checkpoint, which a GEMM on a CPU packs in half its bytes."""
+    is_matrix = weight.dtype is torch.float32 and weight.dim() == 2
+    return is_matrix and any(weight.to(half).float().equal(weight) for half in (torch.bfloat16, torch.float16))
+
+
+def narrow_bytes(op: Op, arguments: Arguments) -> int:
+    """For `Workload.narrow_bytes`. An op that rounds its weight has the shorter type in its counts already."""
+    constants = (x for name, x in zip(op.parameters, arguments, strict=True) if name in op.constants)
+    return 0 if op.is_for_inference else sum(x.nbytes for x in constants if torch.is_tensor(x) and fits_16_bits(x))
+
+
 def read_arguments(spec: OpSpec, op: Op, dtype: torch.dtype | None = None) -> Arguments:
     """The file's tensors in the order of the op's signature, with the spec's options for the scalars.
 

@@ -1,7 +1,6 @@
 """Context for a result: ceilings, and other clocks. They decide nothing, so a failure only yields a note."""
 
 import dataclasses
-import itertools
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from statistics import median
@@ -11,7 +10,7 @@ from kexp.bench import roofline, second_opinions
 from kexp.bench.bench import Bench
 from kexp.bench.jobs import OpSubject
 from kexp.bench.roofline.cost import CostModel
-from kexp.bench.roofline.roof import working_set_bytes
+from kexp.bench.roofline.roof import bytes_moved, working_set_bytes
 from kexp.bench.roofline.work import work_of
 from kexp.bench.stability import Disturbed
 from kexp.bench.worker import JobFailed
@@ -22,6 +21,7 @@ from kexp.search import hypothesis
 from kexp.search.stages import MAX_MEASUREMENTS
 
 LAUNCH_BOUND = 1.2  # wall time over graph time
+PREDICTIONS = 3  # a shared host's speed changes from one tenth of a second to the next
 
 
 def measure_ceilings(
@@ -42,22 +42,38 @@ def measure_ceilings(
 
 def cost_model(bench: Bench, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> CostModel:
     """Under the ceilings as they are now, or as they were cached if the machine is disturbed."""
+    work, working_set = work_of(workload), working_set_bytes(workload, ceilings, bench.device.cache)
     with suppress(JobFailed, Disturbed):
-        ceilings = bench.run(roofline.ceilings_now, workload, ceilings, max_waiting_share)
-    working_set = working_set_bytes(workload, ceilings, bench.device.cache)
+        ceilings = bench.run(roofline.ceilings_now, working_set, list(work.functions), ceilings, max_waiting_share)
     threads = bench.device.threads if bench.device.kind == "cpu" else 1
-    return CostModel(work_of(workload), ceilings, workload.dtype, working_set, threads)
+    return CostModel(work, ceilings, workload.dtype, *bytes_moved(workload, ceilings), working_set, threads)
+
+
+def prediction(
+    bench: Bench, workload: Workload, eager: Candidate, ceilings: Ceilings, max_waiting_share: float
+) -> tuple[CostModel, float | None]:
+    """A cost model and eager's time, measured together. Of three such pairs, the one with the median speedup."""
+    pairs = []
+    for seed in range(PREDICTIONS):
+        # Eager first: threads that have only just started may share a core, and halve the ceilings.
+        times_ns = steady_times_ns(bench, workload, {"eager": eager}, max_waiting_share, seed)
+        model = cost_model(bench, workload, ceilings, max_waiting_share)
+        if times_ns is None:
+            break
+        pairs.append((model, times_ns["eager"]))
+    pairs.sort(key=lambda pair: pair[1] / pair[0].best().total_ns)
+    return pairs[len(pairs) // 2] if pairs else (model, None)
 
 
 def steady_times_ns(
-    bench: Bench, workload: Workload, arms: Mapping[str, Candidate], max_waiting_share: float, count: int = 1
+    bench: Bench, workload: Workload, arms: Mapping[str, Candidate], max_waiting_share: float, seed: int = 0
 ) -> dict[str, float] | None:
-    """Each arm's time in up to `count` undisturbed replicates. None also if an arm fails, as a later stage will say."""
-    replicates = (bench.warm_replicate(OpSubject(workload), arms, seed) for seed in range(count + MAX_MEASUREMENTS - 1))
-    steady = (each for each in replicates if not disturbance(each.waiting_share, each.disturbances, max_waiting_share))
+    """Each arm's time in one undisturbed replicate. None also if an arm fails, as a later stage will say."""
     with suppress(JobFailed):
-        if kept := list(itertools.islice(steady, count)):
-            return {arm: statistics.time_ns(kept, arm) for arm in arms}
+        for _ in range(MAX_MEASUREMENTS):
+            replicate = bench.warm_replicate(OpSubject(workload), arms, seed)
+            if not disturbance(replicate.waiting_share, replicate.disturbances, max_waiting_share):
+                return {arm: statistics.time_ns([replicate], arm) for arm in arms}
     return None
 
 

@@ -1,6 +1,7 @@
 """The claim that a run sets out to test, the candidates that it makes worth trying, and what a failure points to."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from kexp import ops
@@ -12,6 +13,7 @@ KINDS = ("compute", "memory", "dispatch", "fusion")
 RANGE = 1.49  # from end to end of a prediction
 MARGIN = math.sqrt(RANGE)
 POOL = 4  # times its budget that a family proposes, for the model to choose from
+STEEPNESS = 4  # a choice that is predicted to be 1.2x slower gets half as many candidates
 
 _REMEDIES = {
     "dispatch": "Time a larger shape, or fuse the op with its neighbours through `tune`, so that one call does more.",
@@ -55,11 +57,18 @@ def derive(workload: Workload, threshold: float, model: CostModel | None, eager_
 
 
 def worth_trying(candidates: Sequence[Candidate], model: CostModel) -> list[Candidate]:
-    """Leave out generated kernels whose threads or stores would be slower than another's, beyond the model's error."""
-    times_ns = [
-        model.cost(each.params.get("threads") == 1, each.params.get("stream", False)).total_ns for each in candidates
-    ]
-    return [each for each, time_ns in zip(candidates, times_ns, strict=True) if time_ns <= RANGE * min(times_ns)]
+    """Reorder generated kernels, so that any budget is shared among threads and stores by their predicted times.
+
+    A choice that is slower than another beyond the model's error is left out. Within one, the family's order stays.
+    """
+    choices = [(each.params.get("threads"), each.params.get("stream", False)) for each in candidates]
+    times_ns = {choice: model.cost(*choice).total_ns for choice in choices}
+    taken, queued = Counter[tuple[int | None, bool]](), []
+    for candidate, choice in zip(candidates, choices, strict=True):
+        taken[choice] += 1
+        if (slowdown := times_ns[choice] / min(times_ns.values())) <= RANGE:
+            queued.append((taken[choice] * slowdown**STEEPNESS, candidate))
+    return [candidate for _, candidate in sorted(queued, key=lambda pair: pair[0])]
 
 
 def holds(claim: Hypothesis, speedup: float) -> bool:
@@ -88,8 +97,8 @@ def _cause(result: ShapeResult, model: CostModel, faults_per_call: float) -> tup
         return "allocation", f"{took} It has {faults_per_call:.0f} page faults in each call."
     if time_ns - cost.total_ns < cost.dispatch * (10 if cost.limit == "dispatch" else 1):
         return "dispatch", f"{took} The excess is of the order of a call from Python, {duration(cost.dispatch)}."
-    if (peak := result.peak_bytes["candidate"]) > RANGE * model.work.bytes_written:
-        return "memory", f"{took} It allocates {peak:,} bytes for {model.work.bytes_written:,} of output."
+    if (peak := result.peak_bytes["candidate"]) > RANGE * model.bytes_written:
+        return "memory", f"{took} It allocates {peak:,} bytes for {model.bytes_written:,} of output."
     if cost.limit == "memory":
         return "memory", f"{took} That is the time of {time_ns / cost.memory:.1f} passes over its data."
     return "compute", f"{took} Memory explains only {duration(cost.memory)}, and it allocates no temporaries."

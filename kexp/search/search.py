@@ -27,7 +27,7 @@ from kexp.records import (
     Workload,
 )
 from kexp.search import checking, context, hypothesis
-from kexp.search.stages import SCREEN_REPLICATES, ArmFailed, Stages, Steps
+from kexp.search.stages import ArmFailed, Stages, Steps
 from kexp.search.study import Study
 
 # A shared host's load changes within seconds, which an interval must include. Within these bounds a report takes a
@@ -94,11 +94,8 @@ class ShapeSearch:
     def hypothesise(self, eager: Candidate) -> Hypothesis:
         eager_ns = None
         if self.plan.ceilings and not self.workload.backward:  # the model does not know what autograd costs
-            # Eager first: threads that have only just started may share a core, and halve the ceilings.
             limit = self.plan.gate.max_waiting_share
-            times_ns = context.steady_times_ns(self.bench, self.workload, {"eager": eager}, limit, SCREEN_REPLICATES)
-            eager_ns = times_ns["eager"] if times_ns else None
-            self.model = context.cost_model(self.bench, self.workload, self.plan.ceilings, limit)
+            self.model, eager_ns = context.prediction(self.bench, self.workload, eager, self.plan.ceilings, limit)
         given = self.plan.hypothesis
         derived = hypothesis.derive(self.workload, self.plan.gate.threshold, self.model, eager_ns)
         if "predicted_speedup" in given:
@@ -138,7 +135,7 @@ class ShapeSearch:
         return list(candidates.values())
 
     def generate(self, family: str, budget: int) -> list[Candidate]:
-        """The family's likeliest candidates, among those that the cost model gives a chance."""
+        """The family's likeliest candidates, with the threads and stores that the cost model expects to win."""
         model = self.model if family == "cpp" else None  # the model knows no other family's parameters
         propose = self.plan.proposers.get(family) or FAMILIES[family][0]
         pool = propose(Request(self.workload, self.plan.device, budget * (hypothesis.POOL if model else 1)))

@@ -4,13 +4,19 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from kexp import devices
 from kexp.bench import ncu, stability
 from kexp.bench.roofline import beats_the_roof, ceilings_now, ceilings_of, measure, probes, roof_of
+from kexp.bench.roofline.roof import working_set_bytes
+from kexp.bench.roofline.work import FUNCTIONS
 from kexp.devices.device import Conditions
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
+from kexp.workflows.config.defaults import configure
+from kexp.workflows.config.schema import OptimizeConfig
+from kexp.workflows.config.workloads import workloads
 
 CEILINGS = Ceilings(
     (1 << 10, 1 << 20, 1 << 30), (50e9, 100e9, 8e9), (40e9, 80e9, 10e9), {"float32": 1e11}, 500, "native"
@@ -35,15 +41,35 @@ def test_the_floor_is_set_by_the_slowest_ceiling(op, shape, cache, limit, floor_
     assert (beats_the_roof(roof, 1.1), beats_the_roof(roof, 2.0)) == (False, limit != "dispatch")
 
 
+@pytest.mark.parametrize(
+    ("op", "stored", "weight_bytes"),
+    [
+        ("linear", torch.float32, 4),
+        ("linear", torch.bfloat16, 2),
+        ("linear", torch.float16, 2),
+        ("linear_int8", torch.float16, 1),
+    ],
+)
+def test_a_weight_is_counted_at_the_size_in_which_it_is_packed(tmp_path, op, stored, weight_bytes):
+    weight = torch.randn(64, 32).to(stored).float()
+    torch.save({"x": torch.randn(1, 32), "weight": weight, "smoothing": torch.ones(32)}, tmp_path / "call.pt")
+    keys = {"op": op, "op.inputs": str(tmp_path / "call.pt"), "op.has_bias": False, "device": "cpu"}
+    [workload] = workloads(configure(OptimizeConfig, keys))
+    assert roof_of(workload, CEILINGS, "hot").bytes_moved == 4 * (32 + 64) + weight_bytes * 64 * 32
+
+
 @pytest.mark.parametrize("cache", ["hot", "cold"])
 @pytest.mark.parametrize(("op", "shape"), [("gelu", (1, 8)), ("gelu", (100, 1000)), ("matmul", (500, 500, 500))])
 def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch, op, shape, cache):
-    halved = SimpleNamespace(read=lambda size: 50e9, copy=lambda size: 40e9, flops=lambda dtype: 5e10, waking_ns=float)
-    monkeypatch.setattr(measure, "_probes", lambda device, size: halved)
-    monkeypatch.setattr(measure, "call_ns", lambda *arguments: 1000)
+    rates = {"read": 50e9, "copies": (40e9, 10e9), "in_registers": 5e10, "waking_ns": 0, "function": 7e9}
+    for name, rate in rates.items():
+        monkeypatch.setattr(probes.NativeProbes, name, lambda *arguments, rate=rate: rate)
+    monkeypatch.setattr(measure, "dispatch_ns", lambda device: 1000)
     cached = Ceilings((1 << 20,), (100e9,), (80e9,), {"float32": 1e11}, 500, "native")
     workload, context = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
-    now = roof_of(workload, ceilings_now(context, workload, cached, 1), cache)
+    ceilings = ceilings_now(context, working_set_bytes(workload, cached, cache), ["exp"], cached, 1)
+    assert (ceilings.streaming_speedup, ceilings.function_per_s) == (0.25, {"exp": 7e9})
+    now = roof_of(workload, ceilings, cache)
     assert now.floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
 
 
@@ -70,6 +96,25 @@ def test_the_native_copies_move_every_byte(loop):
     source, target = native.buffer.uniform_().chunk(2)
     native._repeat_ns(loop, source.data_ptr(), target.data_ptr(), source.nbytes)
     assert target.equal(source)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_timed_function_is_computed_on_every_element(name):
+    native = probes.NativeProbes(devices.make(DeviceSpec(threads=3)), 1 << 15)
+    source, target = native.buffer.uniform_(0.5, 2).chunk(2)
+    native._repeat_ns(f"apply_{name}", source.data_ptr(), target.data_ptr(), source.nbytes, trials=1)
+    wanted = {"div": lambda x: 1.3 / x, "normal_cdf": torch.special.ndtr}.get(name) or getattr(torch, name)
+    torch.testing.assert_close(target, wanted(source))
+
+
+def test_the_cost_of_a_call_leaves_out_a_growing_heap_and_is_the_usual_one():
+    made, usual = [], iter([1400, 1400, 1400, 900, 1400, 1400, 1400, 1400])
+
+    def time_block(function, calls, count):
+        made.append(count)
+        return SimpleNamespace(call_ns=7000 if sum(made[:-1]) < 1000 else next(usual))
+
+    assert probes.dispatch_ns(SimpleNamespace(torch_device="cpu", time_block=time_block)) == 1400
 
 
 def test_only_undisturbed_ceilings_are_cached_and_only_for_their_own_settings(monkeypatch, tmp_path):

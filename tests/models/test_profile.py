@@ -72,6 +72,20 @@ def test_a_product_in_any_spelling_is_held_to_the_compute_ceiling(context, tmp_p
     assert found.ceiling_fraction * found.time_ns == pytest.approx(flops / FLOPS_PER_S * 1e9)
 
 
+def test_a_weight_from_a_16_bit_checkpoint_has_half_the_memory_floor(context, tmp_path, monkeypatch):
+    ceilings = Ceilings((1 << 15,), (1e9,), (1e9,), {"float32": 1e15}, 500, "native")
+    monkeypatch.setattr(profile, "ceilings_of", lambda context, limit: ceilings)
+    floors_ns = []
+    for name, cast in {"full": "", "narrow": ".bfloat16().float()"}.items():
+        (tmp_path / f"{name}.py").write_text(
+            ONE_LAYER.format(layer=f"Linear(16, 8, False){cast}", step="self.layer(x)")
+        )
+        model = ModelSpec("file", {"path": str(tmp_path / f"{name}.py"), "sizes": {}})
+        found = hotspots(context, Scenario(model))["linear 16 to 8"]
+        floors_ns.append(found.ceiling_fraction * found.time_ns)
+    assert floors_ns == pytest.approx([4 * (96 + 48 + 128), 4 * (96 + 48 + 64)])
+
+
 def test_the_trace_is_in_chromes_format(context, tmp_path):
     profile.write_trace(context, Scenario(TINY, 1, 8), tmp_path / "trace.json")
     assert "aten::linear" in {

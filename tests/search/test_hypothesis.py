@@ -3,19 +3,22 @@ from dataclasses import replace
 import pytest
 
 from kexp.bench.roofline.cost import CostModel
-from kexp.bench.roofline.roof import working_set_bytes
+from kexp.bench.roofline.roof import bytes_moved, working_set_bytes
 from kexp.bench.roofline.work import work_of
 from kexp.records import Candidate, Ceilings, OpSpec, ShapeResult, Workload
-from kexp.search import hypothesis
+from kexp.search import context, hypothesis
+from kexp.workflows.config.defaults import read_option
 
 SIZES = (1 << 15, 1 << 21, 1 << 25, 1 << 29)
 RATES = (200e9, 150e9, 50e9, 20e9)
 CEILINGS = Ceilings(SIZES, RATES, RATES, {"float32": 300e9}, 1000, "native", False, 2000, SIZES[:3])
 
 
-def model_of(op, shape):
-    workload = Workload(OpSpec(op), shape)
-    return workload, CostModel(work_of(workload), CEILINGS, "float32", working_set_bytes(workload, CEILINGS, "hot"), 2)
+def model_of(op, shape, **measured):
+    options = {key: value for key, value in read_option("op", op).items() if key not in ("name", "shape")}
+    workload, ceilings = Workload(OpSpec(op, options), shape), replace(CEILINGS, **measured)
+    sizes = (*bytes_moved(workload, ceilings), working_set_bytes(workload, ceilings, "hot"))
+    return workload, CostModel(work_of(workload), ceilings, "float32", *sizes, 2)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +28,10 @@ def model_of(op, shape):
         ("gelu", (128, 768), "compute", "the L2 cache"),  # by its FLOPs alone it would be bound by memory
         ("sum", (2048, 768), "memory", "the L3 cache"),
         ("gelu", (2048, 4096), "memory", "main memory"),
+        ("pool", (1, 64, 112, 112), "compute", "the L3 cache"),
+        ("cumsum", (128, 768), "compute", "the L2 cache"),
+        ("conv", (1, 128, 28, 28), "compute", "the L2 cache"),
+        ("group_norm", (1, 64, 7, 7), "dispatch", "the L1 cache"),
         ("matmul", (512, 768, 768), "compute", "the L3 cache"),
     ],
 )
@@ -35,17 +42,37 @@ def test_the_hypothesis_names_the_limit_that_binds_and_where_the_data_is(op, sha
     assert claim.predicted_speedup == pytest.approx(1e5 / claim.predicted_ns["candidate"])
 
 
+def test_a_function_costs_what_it_was_measured_to_cost():
+    slow, fast = (model_of("gelu", (100, 1000), function_per_s={"normal_cdf": rate})[1] for rate in (1e9, 2e9))
+    assert slow.cost().compute - fast.cost().compute == pytest.approx(50_000)
+
+
+def test_the_prediction_is_the_median_of_three_so_one_slow_moment_does_not_set_it(monkeypatch):
+    workload = model_of("gelu", (1, 768))[0]
+    models, times_ns = (model_of("gelu", (1, 768), call_ns=each)[1] for each in (9000, 1000, 1000)), [4000, 9000, 4100]
+    monkeypatch.setattr(context, "cost_model", lambda *arguments: next(models))
+    monkeypatch.setattr(context, "steady_times_ns", lambda *arguments: {"eager": times_ns.pop(0)})
+    model, eager_ns = context.prediction(None, workload, None, CEILINGS, 1)
+    assert (model.ceilings.call_ns, eager_ns) == (1000, 4100)
+
+
 @pytest.mark.parametrize(
-    ("shape", "kept"),
-    [((1, 64), ["alone"]), ((128, 768), ["alone", "team"]), ((4096, 1024), ["team", "streaming"])],
-    ids=["a call", "in L2", "in L3"],
+    ("shape", "streaming_speedup", "order"),
+    [
+        ((1, 64), 1, "aaa"),
+        ((4096, 1024), 0.5, "ttt"),
+        ((4096, 1024), 0.7, "ttsts"),
+        ((4096, 1024), 1.5, "sststt"),
+        ((4096, 1024), 2, "sss"),
+    ],
 )
-def test_only_threads_and_stores_that_can_win_are_tried(shape, kept):
-    _, model = model_of("softmax", shape)
-    model = replace(model, ceilings=replace(CEILINGS, waking_ns=4000, flops_per_s={"float32": 3e12}))
+def test_the_measured_costs_decide_which_threads_and_stores_are_tried_first(shape, streaming_speedup, order):
+    _, model = model_of(
+        "softmax", shape, waking_ns=4000, flops_per_s={"float32": 3e12}, streaming_speedup=streaming_speedup
+    )
     variants = {"alone": {"threads": 1}, "team": {}, "streaming": {"stream": True}}
-    candidates = [Candidate("cpp", name, {}, params=params) for name, params in variants.items()]
-    assert [each.name for each in hypothesis.worth_trying(candidates, model)] == kept
+    candidates = [Candidate("cpp", name, {}, params=params) for name, params in variants.items() for _ in range(3)]
+    assert "".join(each.name[0] for each in hypothesis.worth_trying(candidates, model)).startswith(order)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +90,6 @@ def test_a_failed_hypothesis_says_what_the_measurements_point_to(shape, slowdown
     workload, model = model_of("gelu", shape)
     claim = hypothesis.derive(workload, 0.01, model, 1e5)
     times_ns = {"candidate": slowdown * claim.predicted_ns["candidate"], "eager": 2e5}
-    peaks = {"candidate": outputs * model.work.bytes_written}
+    peaks = {"candidate": outputs * model.bytes_written}
     result = ShapeResult(shape, "promoted", "", claim, time_ns=times_ns, peak_bytes=peaks)
     assert hypothesis.finding(result, model, faults).points_to == points_to

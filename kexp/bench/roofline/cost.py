@@ -2,20 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from statistics import geometric_mean
 
 from kexp.bench.roofline.roof import bandwidth
-from kexp.bench.roofline.work import Work
+from kexp.bench.roofline.work import FUNCTIONS, STREAMED, Work
 from kexp.records import Ceilings
 
 # What generated kernels reach. `scripts/benchmark hypothesis` tests these on a machine.
 CALL_COST, TENSOR_COST = 1.5, 0.8  # in eager ops on one element: Python's guards, and allocating the outputs
-MEMORY_SHARE, MEMORY_SHARE_WITH_REDUCTIONS = 1.0, 0.85
+MEMORY_SHARE = 0.85  # unless it maps elements in the order of their addresses, as the probes do
 GEMM_SHARE = 0.8
 VECTOR_SHARE = 0.8
-# The norm that combines memory and arithmetic time: 1 would add them, and infinity hide the shorter. After a reduction
-# a kernel works on what it has read already, and so keeps memory idle.
-OVERLAP, OVERLAP_WITH_REDUCTIONS = 4, 1.6
 
 
 @dataclass(frozen=True)
@@ -45,29 +41,41 @@ class CostModel:
     work: Work
     ceilings: Ceilings
     dtype: str
+    bytes_read: int
+    bytes_written: int
     working_set_bytes: int
     threads: int
 
-    def cost(self, alone: bool = False, stream: bool = False) -> Cost:
-        """On one thread if `alone`, and with stores that bypass the caches if `stream`."""
-        work, ceilings, team = self.work, self.ceilings, 1 if alone else self.threads
-        share, moved = team / self.threads, work.bytes_read + work.bytes_written
-        # A probe has the cache to itself. A kernel that nearly fills one spills into the next.
-        sizes = (round(spill * self.working_set_bytes / share) for spill in (1, 2))
-        rate = share * geometric_mean(bandwidth(ceilings, size, work.bytes_written / moved) for size in sizes)
-        memory_s = (moved + work.packed_bytes) / rate
-        gemm_s = work.gemm_flops / ceilings.flops_per_s[self.dtype] / GEMM_SHARE
-        vector_s = 2 * work.instructions / ceilings.flops_per_s["float32"] / VECTOR_SHARE  # a multiply-add is 2 FLOPs
+    def cost(self, team: int | None = None, stream: bool = False) -> Cost:
+        """On `team` threads or on all, and with stores that bypass the caches if `stream`."""
+        work, ceilings, team = self.work, self.ceilings, team or self.threads
         calls_ns = ceilings.call_ns * (CALL_COST * work.launches + TENSOR_COST * work.tensors)
         waking_ns = work.launches * ceilings.waking_ns if team > 1 else 0
-        memory_s /= MEMORY_SHARE_WITH_REDUCTIONS if work.reduces else MEMORY_SHARE
-        if stream:  # the inputs may still come from a cache, so the writes can have all of main memory's bandwidth
-            memory_s = max(memory_s, work.bytes_written / ceilings.copy_bytes_per_s[-1])
-        overlap = OVERLAP_WITH_REDUCTIONS if work.reduces else OVERLAP
-        return Cost(calls_ns + waking_ns, memory_s * 1e9, (gemm_s + vector_s) / share * 1e9, overlap)
+        scale = 1e9 * self.threads / team
+        return Cost(calls_ns + waking_ns, scale * self._memory_s(stream), scale * self._compute_s(), work.overlap)
 
     def best(self) -> Cost:
-        return min(self.cost(), self.cost(alone=True), key=lambda cost: cost.total_ns)
+        costs = (self.cost(team, stream) for team in (self.threads, 1) for stream in (False, True))
+        return min(costs, key=lambda cost: cost.total_ns)
+
+    def _memory_s(self, stream: bool) -> float:
+        ceilings, moved = self.ceilings, self.bytes_read + self.bytes_written
+        rate = bandwidth(ceilings, self.working_set_bytes, self.bytes_written / moved)
+        rate *= 1 if self.work.overlap == STREAMED else MEMORY_SHARE
+        # The copy ceiling is that of the better kind of store.
+        slowdown = max(1 / ceilings.streaming_speedup if stream else ceilings.streaming_speedup, 1)
+        stores_s = slowdown * 2 * self.bytes_written / bandwidth(ceilings, self.working_set_bytes, 0.5)
+        return max((moved + self.work.packed_bytes) / rate, stores_s)
+
+    def _compute_s(self) -> float:
+        work, ceilings = self.work, self.ceilings
+        instructions_per_s = VECTOR_SHARE * ceilings.flops_per_s["float32"] / 2  # a multiply-add is 2 FLOPs
+        functions_s = sum(
+            count / ceilings.function_per_s.get(name, instructions_per_s / FUNCTIONS[name])
+            for name, count in work.functions.items()
+        )
+        gemm_s = work.gemm_flops / ceilings.flops_per_s[self.dtype] / GEMM_SHARE
+        return gemm_s + work.instructions / instructions_per_s + functions_s
 
     @property
     def cache_level(self) -> str:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import platform
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,21 +14,20 @@ import torch
 
 from kexp import devices
 from kexp.bench.jobs import WorkerContext
-from kexp.bench.roofline.probes import NativeProbes, TorchProbes, call_ns
-from kexp.bench.roofline.roof import roof_of, working_set_bytes
+from kexp.bench.roofline.probes import NativeProbes, TorchProbes, dispatch_ns
 from kexp.bench.stability import Stability
 from kexp.devices import host
 from kexp.devices.device import Device
 from kexp.errors import KexpError
 from kexp.files import write_whole
 from kexp.ops import DTYPES
-from kexp.records import Ceilings, DeviceSpec, Workload
+from kexp.records import Ceilings, DeviceSpec
 from kexp.runtime import native
 
 SMALLEST_BYTES = 32 << 10
 LARGEST_BYTES = (256 << 20, 1 << 30)  # the last working set is eight times the cache, within these bounds
 CONTENDED_SHARE = 0.15  # of a probe's time spent waiting for a core; a command that allows more caches nothing
-CACHE_FORMAT = 3  # earlier files lack a field, or may hold a probe that was disturbed
+CACHE_FORMAT = 4  # earlier files lack a field, or may hold a probe that was disturbed
 IDENTITY = ("device_model", "gpu_memory_bytes", "driver")  # the environment fields that set the ceilings
 
 
@@ -47,7 +47,9 @@ def ceilings_of(context: WorkerContext, max_waiting_share: float, refresh: bool 
     return ceilings
 
 
-def ceilings_now(context: WorkerContext, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> Ceilings:
+def ceilings_now(
+    context: WorkerContext, working_set: int, functions: Collection[str], ceilings: Ceilings, max_waiting_share: float
+) -> Ceilings:
     """Measure again those that matter to a workload: on a shared host they move twofold in minutes.
 
     Only the native probes can be trusted at one small size: PyTorch's would show the cost of their dispatch.
@@ -55,24 +57,20 @@ def ceilings_now(context: WorkerContext, workload: Workload, ceilings: Ceilings,
     if ceilings.probes != NativeProbes.name:
         return ceilings
     device, steady = context.device, Stability(context.device, max_waiting_share).measure
-    working_set = working_set_bytes(workload, ceilings, device.spec.cache)
     size = math.ceil(working_set / SMALLEST_BYTES) * SMALLEST_BYTES
-    probes, flops = _probes(device, size), ceilings.flops_per_s
-    if roof_of(workload, ceilings, device.spec.cache).limit == "compute":
-        flops = flops | {workload.dtype: steady(probes.flops, DTYPES[workload.dtype])}
-    rates = zip(ceilings.working_set_bytes, ceilings.read_bytes_per_s, ceilings.copy_bytes_per_s, strict=True)
-    own = (working_set, steady(probes.read, size), steady(probes.copy, size))
-    # A larger working set keeps its rates, but no longer vouches for this one.
-    larger = ((each, min(read, own[1]), min(copy, own[2])) for each, read, copy in rates if each > working_set)
-    sizes, read, copy = zip(own, *larger, strict=True)
+    probes = NativeProbes(device, size)
+    read, (plain, streaming) = steady(probes.read, size), steady(probes.copies, size)
+    pace = steady(probes.in_registers, torch.float32) / ceilings.flops_per_s["float32"]
     return dataclasses.replace(
         ceilings,
-        working_set_bytes=sizes,
-        read_bytes_per_s=read,
-        copy_bytes_per_s=copy,
-        flops_per_s=flops,
+        working_set_bytes=(working_set,),
+        read_bytes_per_s=(read,),
+        copy_bytes_per_s=(max(plain, streaming),),
+        flops_per_s={dtype: pace * peak for dtype, peak in ceilings.flops_per_s.items()},
         call_ns=steady(_one_call_ns, device),
         waking_ns=steady(probes.waking_ns),
+        streaming_speedup=streaming / plain,
+        function_per_s={name: steady(probes.function, name) for name in functions},
     )
 
 
@@ -92,7 +90,7 @@ def measure(device: Device, max_waiting_share: float) -> Ceilings:
 
 
 def _one_call_ns(device: Device) -> float:
-    return call_ns(_hot(device.spec), torch.neg, torch.ones(1, device=device.torch_device))
+    return dispatch_ns(_hot(device.spec))
 
 
 def _probes(device: Device, most_bytes: int) -> TorchProbes:

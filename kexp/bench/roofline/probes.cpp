@@ -1,5 +1,6 @@
 // The loops that find a CPU's ceilings. Each repeats inside one parallel region, so that no dispatch is counted.
 #include "../../kernels/cpp/include/host.h"
+#include "../../kernels/cpp/include/maths.h"
 
 #if defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64, CHAINS = 24;
@@ -98,6 +99,30 @@ static void dot_bfloat16(int64_t repeats, int64_t threads) {
     multiply_add(2 * repeats, threads);
 #endif
 }
+
+// The kernels' own functions, each on values that are ordinary for it.
+#define FUNCTION_PROBE(name, expression) \
+    static void apply_##name(const kexp::vec* from, kexp::vec* to, int64_t bytes, int64_t repeats, int64_t threads) { \
+        constexpr int PARTS = sizeof(Vector) / sizeof(kexp::vec); \
+        sweep(bytes, repeats, threads, [=](int64_t i) __attribute__((always_inline)) { \
+            for (int64_t part = i * PARTS; part < (i + 1) * PARTS; part++) { \
+                const kexp::vec x = from[part]; \
+                to[part] = expression; \
+            } \
+        }); \
+    } \
+    KEXP_EXPORT(apply_##name)
+
+FUNCTION_PROBE(div, 1.3f / x)
+FUNCTION_PROBE(sqrt, kexp::sqrt(x))
+FUNCTION_PROBE(exp, kexp::exp(x))
+FUNCTION_PROBE(exp2, kexp::exp2(x))
+FUNCTION_PROBE(expm1, kexp::expm1(x))
+FUNCTION_PROBE(log, kexp::log(x))
+FUNCTION_PROBE(log1p, kexp::log1p(x))
+FUNCTION_PROBE(tanh, kexp::tanh(x))
+FUNCTION_PROBE(erf, kexp::erf(x))
+FUNCTION_PROBE(normal_cdf, kexp::normal_cdf(x))
 
 // Of one repeat of multiply_add on one thread.
 extern "C" int flops_per_repeat() { return 2 * CHAINS * VECTOR_BYTES / sizeof(float); }

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -15,21 +16,38 @@ from kexp.runtime import native
 
 TRIAL_NS = 2e6  # shorter than a scheduler's time slice, so that the best trial is an undisturbed one
 TRIALS = 5
+HEAP_GROWING_CALLS = 3000  # in a new process, page faults make the first thousand or so five times slower
+FUNCTION_BYTES = 8 << 10  # of each thread's input, which stays in L1 with its output
 SLOW_PRODUCT_NS = 3e6  # a GEMM that takes this long is at its peak rate, or the device lacks the dtype
 PRODUCT_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-def fastest_ns(time_ns: Callable[[int], float], trials: int = TRIALS) -> float:
-    """Return the minimum time per repeat, given a function that times a number of repeats."""
+def trials_ns(time_ns: Callable[[int], float], trials: int = TRIALS) -> list[float]:
+    """Return each trial's time per repeat, given a function that times a number of repeats."""
     repeats = 1
     time_ns(repeats)
     while (elapsed_ns := time_ns(repeats)) < TRIAL_NS / 2:
         repeats = math.ceil(repeats * min(TRIAL_NS / max(elapsed_ns, 1), 100))
-    return min(elapsed_ns, *(time_ns(repeats) for _ in range(trials - 1))) / repeats
+    return [each / repeats for each in (elapsed_ns, *(time_ns(repeats) for _ in range(trials - 1)))]
+
+
+def fastest_ns(time_ns: Callable[[int], float], trials: int = TRIALS) -> float:
+    return min(trials_ns(time_ns, trials))
 
 
 def call_ns(device: Device, function: Callable[..., Any], *args: Any) -> float:
-    return fastest_ns(lambda count: count * device.time_block(function, itertools.repeat(args), count).call_ns)
+    return fastest_ns(partial(_calls_ns, device, function, args))
+
+
+def dispatch_ns(device: Device) -> float:
+    """The usual time of an eager op on one element, and so comparable with an arm's median."""
+    time_ns = partial(_calls_ns, device, torch.neg, (torch.ones(1, device=device.torch_device),))
+    time_ns(HEAP_GROWING_CALLS)
+    return median(trials_ns(time_ns))
+
+
+def _calls_ns(device: Device, function: Callable[..., Any], args: tuple[Any, ...], count: int) -> float:
+    return count * device.time_block(function, itertools.repeat(args), count).call_ns
 
 
 class TorchProbes:
@@ -75,15 +93,27 @@ class NativeProbes(TorchProbes):
         return size / self._repeat_ns("read_all", self.buffer.data_ptr(), size) * 1e9
 
     def copy(self, size: int) -> float:
+        return max(self.copies(size))
+
+    def copies(self, size: int) -> list[float]:
+        """With plain stores, and with streaming ones."""
         source, half = self.buffer.data_ptr(), size // 2
         loops = ("copy_cached", "copy_streaming")
-        return size / min(self._repeat_ns(loop, source, source + half, half) for loop in loops) * 1e9
+        return [size / self._repeat_ns(loop, source, source + half, half) * 1e9 for loop in loops]
 
     def flops(self, dtype: torch.dtype) -> float:
+        # Only the library reaches a matrix unit, such as AMX.
+        return max(self.in_registers(dtype, 5 * TRIALS), super().flops(dtype))
+
+    def in_registers(self, dtype: torch.dtype, trials: int = TRIALS) -> float:
         loop, products = ("dot_bfloat16", 2) if dtype is torch.bfloat16 else ("multiply_add", 1)
         per_repeat = products * self.library.flops_per_repeat() * self.device.spec.threads
-        in_registers = per_repeat / self._repeat_ns(loop, trials=5 * TRIALS) * 1e9
-        return max(in_registers, super().flops(dtype))  # only the library reaches a matrix unit, such as AMX
+        return per_repeat / self._repeat_ns(loop, trials=trials) * 1e9
+
+    def function(self, name: str) -> float:
+        """Elements through one of the kernels' functions, such as exp."""
+        source, target = torch.full((2, self.device.spec.threads * FUNCTION_BYTES // 4), 0.7)
+        return len(source) / self._repeat_ns(f"apply_{name}", source.data_ptr(), target.data_ptr(), source.nbytes) * 1e9
 
     def waking_ns(self) -> float:
         loop = native.function(self.library, "read_all")

@@ -1,79 +1,127 @@
-"""Counts what a good kernel for an op executes. Unlike FLOPs, that weighs exp and erf by their instructions."""
+"""Counts what a good kernel for an op executes. Unlike FLOPs, that tells exp and erf from a multiplication."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
 
 from kexp import ops
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.family import Unfit
-from kexp.kernels.layer_specs import Cumsum, GroupNorm, Pool, Reduce
-from kexp.kernels.rowir.nodes import REDUCTIONS, Plan, Program
+from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
+from kexp.kernels.rowir.nodes import REDUCTIONS, Plan
 from kexp.kernels.spec import Attention, Gemm, GemmChain, Rope, RowKernel, RowOp, spec_of
+from kexp.ops.op import Counts
 from kexp.records import Shape, Workload
 
-# Vector instructions for one element, after cpp/include/maths.h. Any other step takes one.
-INSTRUCTIONS = {
+# Vector instructions for one element. These functions are timed on a CPU, and the counts are for other devices.
+FUNCTIONS = {"div": 8, "sqrt": 12, "exp2": 8, "exp": 12, "expm1": 15, "normal_cdf": 17, "log": 22, "tanh": 28}
+FUNCTIONS |= {"log1p": 32, "erf": 32}
+INSTRUCTIONS = {  # any other step of a row program takes one
     **dict.fromkeys(("number", "constant", "width"), 0),
     **dict.fromkeys(("add", "sub", "mul", "load"), 0.5),  # they pair up in multiply-adds, or have ports of their own
     **dict.fromkeys(("max", "min", "maximum", "minimum"), 2),  # they propagate NaN
-    **{"div": 8, "sqrt": 12, "exp2": 8, "exp": 12, "expm1": 15, "normal_cdf": 17, "log": 22, "tanh": 28},
-    **{"log1p": 32, "erf": 32},
 }
-ROW_INSTRUCTIONS = 500  # the idle slots while a reduction folds its lanes, or while RoPE starts on a short row
-SCORE_INSTRUCTIONS = 16  # attention's maximum, exp2 and sum
-SILU_INSTRUCTIONS = 22
+# The issue slots, idle ones included, that the templates in cpp/include spend:
+FOLD = 500  # for a row, while a reduction folds its lanes or RoPE starts on it
+PERIOD = 320  # for a row, on the two integer divisions that find it in a periodic operand
+SCORE = 8  # on attention's maximum and sum, beside exp2
+TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
+WINOGRAD = 16  # for an element of the input or the output
+ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
+TAP, STRIDED_TAP = 3, 14  # for a pooling window's element, across channels and along a line of pixels
+PREFIX = 26  # for an element of a running sum along the last axis, which is in float64
+REDUCING = {"argmax": 14, "argmin": 14, "amax": 2, "amin": 2, "logsumexp": 5}
+
+# The norm that combines memory and arithmetic time: 1 adds them, and infinity would hide the shorter.
+STREAMED = 4
+PIPELINED = 1.6  # after a reduction a kernel works on what it has read already, while it fetches the next row
+IN_PHASES = 1
 
 
 @dataclass(frozen=True)
 class Work:
-    bytes_read: int
-    bytes_written: int
-    gemm_flops: float
-    instructions: float  # outside GEMMs, counted for each element as if a vector had one lane
-    tensors: int  # inputs and outputs, each of which a call checks or allocates
+    """Instructions and functions are counted for each element, as if a vector had one lane."""
+
+    tensors: int  # that a call checks or allocates; its other arguments count as much as they cost
+    instructions: float = 0  # outside GEMMs and functions
+    functions: dict[str, float] = field(default_factory=dict)
+    gemm_flops: float = 0
     launches: int = 1
-    reduces: bool = True  # or otherwise does more than map elements in the order of their addresses
+    overlap: float = PIPELINED
     packed_bytes: int = 0  # of a GEMM's operand that is no constant, and so is copied in each call
 
 
 def work_of(workload: Workload) -> Work:
-    counts, size = ops.counts(workload), ops.DTYPES[workload.dtype].itemsize
-    moved = ((counts.elements_moved - counts.elements_written) * size, counts.elements_written * size)
+    counts, options, size = ops.counts(workload), workload.op.options, ops.DTYPES[workload.dtype].itemsize
     try:
         spec, shape = spec_of(workload)
     except Unfit:
         spec, shape = None, workload.shape
+    elements = math.prod(shape)
     match spec:
         case RowOp() | RowKernel():
-            plan = spec.plan
-            tensors, reduces = len(plan.inputs) + len(plan.made), any(stage.program.reduces for stage in plan.stages)
-            return Work(*moved, 0, _instructions(plan, shape), tensors, len(plan.stages), reduces)
+            return _rows(spec.plan, shape)
         case Rope():
-            return Work(*moved, 0, counts.flops + ROW_INSTRUCTIONS * math.prod(shape[:-1]), 4)
+            return Work(4, counts.flops + FOLD * math.prod(shape[:-1]))
         case Attention():
-            scores = counts.flops / (4 * shape[3])
-            return Work(*moved, counts.flops, SCORE_INSTRUCTIONS * scores, 6)  # its strides count as two tensors
+            batch, heads, queries, width, keys = shape
+            scores, transposed = counts.flops / (4 * width), batch * heads * keys * width if queries > 1 else 0
+            return Work(7, SCORE * scores + TRANSPOSE * transposed, {"exp2": scores}, counts.flops)
         case Conv():
-            return Work(*moved, counts.flops, 0, 8)  # its geometry counts as four tensors
-        case Pool() | GroupNorm() | Reduce() | Cumsum():
-            return Work(*moved, 0, counts.flops, 4)
+            return _convolution(spec, shape, counts, options)
+        case Pool():
+            taps = elements if spec.adaptive else counts.elements_written * math.prod(spec.size)
+            return Work(8, taps * (TAP if spec.channels_last or spec.adaptive else STRIDED_TAP))
+        case GroupNorm():
+            return Work(9, counts.flops, overlap=IN_PHASES)
+        case Reduce():
+            functions: dict[str, float] = {"exp": elements} if spec.kind == "logsumexp" else {}
+            return Work(5, elements * REDUCING.get(spec.kind, 1), functions)
+        case Cumsum():
+            is_last = math.prod(shape[options["dim"] % len(shape) + 1 :]) == 1
+            return Work(4, elements * (PREFIX if is_last else 6))
+        case Bmm():
+            batch, _, n, k = shape
+            return Work(4, gemm_flops=counts.flops, overlap=IN_PHASES, packed_bytes=batch * n * k * size)
         case Gemm() | GemmChain():
-            layers = (spec.chain if isinstance(spec, Gemm) else spec).layers
-            m, n, k = math.prod(shape[:-2]), *shape[-2:]
-            launches = max(round(counts.flops / (2 * m * n * k)), 1)
-            instructions = SILU_INSTRUCTIONS * m * n * sum(layer.epilogue is not None for layer in layers)
-            packed = 0 if layers[0].constant else n * k * size
-            return Work(*moved, counts.flops, instructions, 3 * launches, launches, packed_bytes=packed)
-    return Work(*moved, counts.flops, 0, len(ops.load(workload.op).parameters) + 1)  # only its own counts are known
+            return _gemms(spec.chain if isinstance(spec, Gemm) else spec, shape, counts, size)
+    return Work(len(ops.load(workload.op).parameters) + 1, gemm_flops=counts.flops)  # only its own counts are known
 
 
-def _instructions(plan: Plan, lead: Shape) -> float:
-    stages = zip(plan.stages, plan.sizes(lead), strict=True)
-    return sum(rows * _row_instructions(stage.program, width) for stage, (rows, width, *_) in stages)
+def _rows(plan: Plan, lead: Shape) -> Work:
+    steps, idle = Counter[str](), 0
+    for stage, (rows, width, *_) in zip(plan.stages, plan.sizes(lead), strict=True):
+        for node in stage.program.nodes:
+            if node.op in REDUCTIONS or node.kind in ("element", "column"):
+                steps[node.op] += rows * width
+            if node.op in REDUCTIONS and not stage.program.strided:
+                idle += rows * FOLD
+        idle += rows * PERIOD * sum(operand.periodic for operand in stage.program.operands)
+    return Work(
+        len(plan.inputs) + len(plan.made),
+        idle + sum(INSTRUCTIONS.get(op, 1) * count for op, count in steps.items() if op not in FUNCTIONS),
+        {op: count for op, count in steps.items() if op in FUNCTIONS},
+        launches=len(plan.stages),
+        overlap=PIPELINED if any(stage.program.reduces for stage in plan.stages) else STREAMED,
+    )
 
 
-def _row_instructions(program: Program, width: int) -> float:
-    reductions = [node for node in program.nodes if node.op in REDUCTIONS]
-    steps = [*reductions, *(node for node in program.nodes if node.kind in ("element", "column"))]
-    folding = 0 if program.strided else ROW_INSTRUCTIONS * len(reductions)
-    return width * sum(INSTRUCTIONS.get(node.op, 1) for node in steps) + folding
+def _convolution(spec: Conv, shape: Shape, counts: Counts, options: dict[str, Any]) -> Work:
+    flops, each = float(counts.flops), 0 if options["channels_last"] else TRANSPOSE
+    if spec.geometry.suits_winograd:  # whose tiles are 2x2 pixels
+        flops *= math.prod((size + size % 2) / size for size in spec.geometry.output_size(shape[2:])[-2:])
+        each += WINOGRAD
+    return Work(14, each * (math.prod(shape) + counts.elements_written), gemm_flops=flops)
+
+
+def _gemms(chain: GemmChain, shape: Shape, counts: Counts, size: int) -> Work:
+    m, n, k = math.prod(shape[:-2]), *shape[-2:]
+    launches = max(round(counts.flops / (2 * m * n * k)), 1)
+    if not chain.layers[0].constant:
+        return Work(3, gemm_flops=counts.flops, overlap=IN_PHASES, packed_bytes=n * k * size)
+    activations = m * n * sum(layer.epilogue is not None for layer in chain.layers)  # each is taken for a SiLU
+    functions: dict[str, float] = dict.fromkeys(("exp", "div"), activations) if activations else {}
+    rounding = 0 if chain.precision == "exact" else ROUNDING * m * (n + k)
+    tensors = launches * (9 if chain.precision == "int8" else 5)  # a packed constant is looked up and checked too
+    return Work(tensors, rounding, functions, counts.flops, launches)

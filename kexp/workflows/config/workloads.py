@@ -195,7 +195,8 @@ def _saved_workload(config: WorkloadConfig, spec: OpSpec, op: Op) -> Workload:
     if config.shape is not None and parse_shapes(config.shape) != [shape]:
         raise KexpError(f"{path} has shape {shape_text(shape)}; leave out `shape`, which asks for another.")
     stored = {} if "cache" in config.given else saved.read_options(path, ["model_bytes"])
-    return Workload(spec, shape, dtype, **checked({"model_bytes": int}, stored, f"{path}: "))
+    narrow_bytes = saved.narrow_bytes(op, arguments) if dtype == "float32" else 0
+    return Workload(spec, shape, dtype, **checked({"model_bytes": int}, stored, f"{path}: "), narrow_bytes=narrow_bytes)
 
 
 def _check(workload: Workload, op: Op) -> None:
