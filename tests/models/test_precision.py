@@ -75,7 +75,7 @@ class InProcess:
     def lasting(self, seconds):
         return nullcontext()
 
-    def replicates(self, subject, arms, rng, interleaved):
+    def replicates(self, subject, arms, rng, interleaved=True):
         timings = {"incumbent": Timing((100.0,) * 4, 1), "candidate": Timing((50.0,) * 4, 1)}
         return (Replicate(seed, timings, worker=seed) for seed in range(100))
 

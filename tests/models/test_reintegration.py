@@ -75,7 +75,7 @@ class ScriptedBench:
     def warm_replicate(self, subject, arms, seed):
         return Replicate(0, {name: Timing((self.pace(arm.name, subject.scenario),), 1) for name, arm in arms.items()})
 
-    def replicates(self, subject, arms, rng, interleaved):
+    def replicates(self, subject, arms, rng, interleaved=True):
         while True:
             yield self.warm_replicate(subject, arms, 0)
 
