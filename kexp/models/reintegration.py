@@ -79,7 +79,7 @@ class Reintegration:
         samples_ns = {arm: np.concatenate([each[arm].samples_ns for each in timings]) for arm in arms}
         return ShapeResult(
             *(scenario.shape, verdict.decision, verdict.reason, claim, pair["candidate"].sha256, speedup),
-            held=speedup["eager"].estimate >= claim.predicted_speedup,
+            held=None if stages.disturbance(replicates) else speedup["eager"].estimate >= claim.predicted_speedup,
             time_ns={arm: float(np.median(samples)) for arm, samples in samples_ns.items()},
             p95_ns={arm: float(np.percentile(samples, 95)) for arm, samples in samples_ns.items()},
             peak_bytes=peaks,

@@ -106,10 +106,13 @@ class Stages:
                 raise
             yield Note(f"The baseline {failed.arm} is left out at {shape_text(self.subject.shape)}, since {failed}")
             return (yield from self.report({name: arms[name] for name in arms if name != failed.arm}, span_s))
-        if cause := next(filter(None, map(self.gate.disturbance, replicates)), None):
+        if cause := self.disturbance(replicates):
             yield Note(f"The reported times are doubtful: {cause}.")
         baselines = [name for name in arms if name != "candidate"]
         return replicates, {name: statistics.speedup_in_one_sitting(replicates, name) for name in baselines}
+
+    def disturbance(self, replicates: Sequence[Replicate]) -> str | None:
+        return next(filter(None, map(self.gate.disturbance, replicates)), None)
 
     def _reported(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
         """A process has a bias of its own, so six take part. That is too slow on a GPU, or for torch.compile."""

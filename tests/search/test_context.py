@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from kexp.bench import second_opinions
@@ -48,6 +50,14 @@ def test_a_hypothesis_holds_inside_its_range_alone_and_else_says_what_to_try(run
     near, slow = (run(factor * predicted_ns, eager_ns=500)[0] for factor in (1.1, 3))
     assert (near.held, near.finding, slow.held) == (True, None, False)
     assert slow.finding.points_to == "memory" and "passes over its data" in slow.finding.evidence
+
+
+def test_disturbed_times_test_no_hypothesis_and_are_given_no_share_of_a_ceiling(run, scripted_bench, monkeypatch):
+    steady = scripted_bench._scripted
+    monkeypatch.setattr(scripted_bench, "_scripted", lambda *arguments: replace(steady(*arguments), waiting_share=0.9))
+    result, records = run(candidate_ns=125, eager_ns=500)
+    assert (result.held, result.finding, result.ceiling_fraction) == (None, None, {})
+    assert any("times are doubtful" in record.text for record in records if isinstance(record, Note))
 
 
 def test_a_second_opinion_that_fails_is_a_note_and_costs_no_other(run, monkeypatch):
