@@ -53,6 +53,7 @@ class QueryBlock {
     using X = typename Either<same<T, bfloat16> && HAS_PAIR_DOT, pair, float>::type;
     static constexpr int STEP = TERMS<X>;
     static constexpr bool STAGED = !same<T, X>;
+    static constexpr int TOGETHER = 4;  // keys in one turn of the softmax's loops
     // Along a causal diagonal, keys are taken this many at a time and the queries before them are left out.
     static constexpr int DIAGONAL_STEP = pieces(TILE_VECTORS, 2) * LANES;
 
@@ -64,8 +65,9 @@ class QueryBlock {
     Scratch<float> sums{round_up(a.value_size, LANES) * PANEL};
     Scratch<X> staged{STAGED ? (key_block + 1) * round_up(most(a.size, a.value_size), LANES) : 0};
     vec peak[TILE_VECTORS], total[TILE_VECTORS];
-    Head<T> head;
+    Head<T> head, next_head;
     int64_t first_query;
+    int64_t fetched;  // the turn of `look_ahead`
     int count, vectors;
     bool started;  // whether `sums` holds anything
 
@@ -77,6 +79,7 @@ class QueryBlock {
     // Attends to the keys from `begin` up to `end`, which in a causal call are all of them.
     void run(int64_t head_index, int64_t first, int queries_here, int64_t begin, int64_t end) {
         head = a.head(head_index), first_query = first, count = queries_here, vectors = pieces(count, LANES);
+        next_head = a.head(least(head_index + 1, a.batch * a.heads - 1)), fetched = first / PANEL * RowTiles(a.value_size).count;
         stage_transposed(queries.data, head.q + first * a.q.token, a.q.token, count, a.size);
         for (int v = 0; v < vectors; v++) peak[v] = splat(-INF), total[v] = vec{};
         started = false;
@@ -138,33 +141,46 @@ class QueryBlock {
         float* const column = scores.data + v * LANES;
         const float* const added = a.mask.data ? bias.data + v * LANES : nullptr;
         const vec scale = splat(a.scale);
-        vec largest = peak[v];
+        const int padded = round_up(keys, TOGETHER);
+        vec largest[TOGETHER];
+        KEXP_UNROLL for (int j = 0; j < TOGETHER; j++) largest[j] = peak[v];
         auto adjust = [&](auto change) {
-            for (int i = 0; i < keys; i++) {
+            auto take = [&](int i, vec& so_far) {
                 const vec score = change(load(column + i * PANEL) * scale, i);
                 store(column + i * PANEL, score);
-                largest = at_least(score, largest);
-            }
+                so_far = at_least(score, so_far);
+            };
+            int i = 0;
+            for (; i + TOGETHER <= keys; i += TOGETHER) KEXP_UNROLL for (int j = 0; j < TOGETHER; j++) take(i + j, largest[j]);
+            for (; i < keys; i++) take(i, largest[0]);
+            for (; i < padded; i++) store(column + i * PANEL, splat(-INF));
         };
         const ivec last_seen = lane_index() + int32_t(first_query + v * LANES - key);
         if (added) adjust([&](vec score, int i) { return score + load(added + i * PANEL); });
         else if (diagonal) adjust([&](vec score, int i) { return last_seen >= i ? score : splat(-INF); });
         else adjust([](vec score, int) { return score; });
-        const vec shift = finite_shift(largest), decay = softmax_weight(peak[v] - shift);
-        vec sum = {};
-        for (int i = 0; i < keys; i += STEP) {
-            vec weights[STEP];
-            KEXP_UNROLL for (int j = 0; j < STEP; j++) {
-                weights[j] = j == 0 || i + j < keys ? softmax_weight(load(column + (i + j) * PANEL) - shift) : vec{};
-                if constexpr (STEP == 2) weights[j] = round_to<bfloat16>(weights[j]);
-                sum += weights[j];
-            }
-            store_step(reinterpret_cast<X*>(column) + i / STEP * PANEL, weights);
-        }
-        peak[v] = largest, total[v] = total[v] * decay + sum;
+        KEXP_UNROLL for (int j = 1; j < TOGETHER; j++) largest[0] = at_least(largest[j], largest[0]);
+        const vec shift = finite_shift(largest[0]), decay = softmax_weight(peak[v] - shift);
+        peak[v] = largest[0], total[v] = total[v] * decay + exponentiate(column, padded, shift);
         float* const earlier = sums.data + v * LANES;
         for (int64_t d = 0, end = started ? a.value_size : 0; d < end; d++)
             store(earlier + d * PANEL, load(earlier + d * PANEL) * decay);
+    }
+
+    // Stores exp(score - shift) as X, and returns the sum of what it stored.
+    static vec exponentiate(float* column, int keys, vec shift) {
+        vec sum = {};
+        for (int i = 0; i < keys; i += TOGETHER) {
+            vec weights[TOGETHER];
+            KEXP_UNROLL for (int j = 0; j < TOGETHER; j++) weights[j] = load(column + (i + j) * PANEL) - shift;
+            softmax_weights<STEP == 2>(weights);
+            if constexpr (STEP == 2)
+                KEXP_UNROLL for (vec& weight : weights) weight = (vec)(((uvec)weight + 0x8000) & 0xffff0000);
+            KEXP_UNROLL for (int j = 0; j < TOGETHER; j += STEP)
+                store_step(reinterpret_cast<X*>(column) + (i + j) / STEP * PANEL, weights + j);
+            sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+        }
+        return sum;
     }
 
     void multiply_values(const T* values, int keys, int from) {
@@ -180,8 +196,21 @@ class QueryBlock {
         for (int i = 0; i < tiles.count; i++) {
             const int d = tiles.first(i);
             float* const to = sums.data + d * PANEL + from * LANES;
-            multiply(tiles.rows(i), vectors - from, Tile<X, X>{x + d, 1, stride, weights, steps, to, started});
+            Tile<X, X> tile{x + d, 1, stride, weights, steps, to, started};
+            if (keys == a.keys) look_ahead(tile, fetched++);
+            multiply(tiles.rows(i), vectors - from, tile);
         }
+    }
+
+    // Short sequences have little arithmetic for each line that they read, and tokens lie too far apart for the CPU to
+    // fetch them unasked. So each tile fetches a column of cache lines of the next head.
+    void look_ahead(Tile<X, X>& tile, int64_t turn) const {
+        const T* const tensors[] = {next_head.k, next_head.v, next_head.q, next_head.out};
+        const int64_t strides[] = {a.k.token, a.v.token, a.q.token, a.out.token};
+        const int64_t line = turn / STEP / 4 * (CACHE_LINE / sizeof(T)), which = turn / STEP % 4;
+        if (line >= a.size) return;
+        tile.ahead = reinterpret_cast<const char*>(tensors[which] + turn % STEP * strides[which] + line);
+        tile.ahead_stride = STEP * strides[which] * sizeof(T);
     }
 
     void store_result() {

@@ -8,11 +8,12 @@ namespace kexp {
 namespace {
 
 // Whether a row is so small that products of it could be denormal, and so lost to `pair_dot`.
-inline bool is_faint(const bfloat16* row, int64_t k) {
-    constexpr uint16_t FAINT = (127 - 63) << 7;  // 2^-63, the root of the smallest normal number
+template <class T>
+bool is_faint(const T* row, int64_t k) {
+    constexpr uint32_t FAINT = (127 - 63) << 23;  // 2^-63, the root of the smallest normal number
     bool any = false;
     for (int64_t term = 0; term < k; term++) {
-        uint16_t size = row[term].bits & 0x7fff;
+        const uint32_t size = ((uvec)broadcast(row + term))[0] & 0x7fffffff;
         if (size >= FAINT) return false;
         any |= size != 0;
     }
@@ -42,14 +43,14 @@ struct Plan {
     }
 };
 
-// One thread's part of a product, with x multiplied as type X in tiles of up to `max_rows`.
-template <class X, int max_rows, class T, class Epilogue>
+// One thread's part of a product, with x rounded to the weight's type T and multiplied as X, in tiles of up to `max_rows`.
+template <class X, int max_rows, class Given, class T, class Epilogue>
 class Worker {
     using W = Packed<T>;
-    static constexpr bool STAGED = !same<X, T>;
+    static constexpr bool STAGED = !same<X, Given> || !same<T, Given>;
     static constexpr int X_PER_STEP = TERMS<W> / TERMS<X>;
 
-    const T* const x;
+    const Given* const x;
     const int64_t m;
     const Weight<T> weight;
     const char* const packed;
@@ -64,7 +65,8 @@ class Worker {
     int64_t staged_row = -1;
 
   public:
-    Worker(const T* x, int64_t m, Weight<T> weight, const char* packed, Plan plan, Epilogue epilogue, Partials& partials)
+    Worker(const Given* x, int64_t m, Weight<T> weight, const char* packed, Plan plan, Epilogue epilogue,
+           Partials& partials)
         : x(x), m(m), weight(weight), packed(packed), plan(plan), epilogue(epilogue), partials(partials) {}
 
     void run(int64_t task, int64_t part) {
@@ -91,7 +93,7 @@ class Worker {
     const X* rows_of_x(int64_t first_row, int64_t rows) {
         if constexpr (STAGED) {
             if (staged_row != first_row)
-                stage_rows(staged.data, x_stride, x + first_row * weight.k, weight.k, rows, weight.k);
+                stage_rows<T>(staged.data, x_stride, x + first_row * weight.k, weight.k, rows, weight.k);
             staged_row = first_row;
             return staged.data;
         } else {
@@ -162,21 +164,22 @@ class Worker {
     }
 };
 
-template <class X, int max_rows, class T, class Epilogue>
-void run_workers(const T* x, int64_t m, Weight<T> weight, const char* packed, Plan plan, Epilogue epilogue) {
+template <class X, int max_rows, class Given, class T, class Epilogue>
+void run_workers(const Given* x, int64_t m, Weight<T> weight, const char* packed, Plan plan, Epilogue epilogue) {
     const Split split = plan.split;
     Tasks tasks(split.tasks * split.parts, split.threads);
     Partials partials(split, plan.span * plan.block_rows * PANEL);
     parallel(tasks.threads, [&](int thread, int team) {
-        Worker<X, max_rows, T, Epilogue> worker(x, m, weight, packed, plan, epilogue, partials);
+        Worker<X, max_rows, Given, T, Epilogue> worker(x, m, weight, packed, plan, epilogue, partials);
         tasks.work(thread, team, [&](int64_t index) { worker.run(index / split.parts, index % split.parts); });
     });
 }
 
 // Calls epilogue(sum, row, column, count) once for every vector of the result, while its tile is still in the cache.
 // `packed` is null, or what `pack` made of the weight. M, N and K are at least 1.
-template <class T, class Epilogue>
-void product(const T* x, int64_t m, Weight<T> weight, const char* packed, Blocking blocking, int64_t threads,
+// A float32 x may come with a bfloat16 weight, and is then rounded to that.
+template <class Given, class T, class Epilogue>
+void product(const Given* x, int64_t m, Weight<T> weight, const char* packed, Blocking blocking, int64_t threads,
              Epilogue epilogue) {
     const Plan plan(m, weight, packed, blocking, threads);
     if constexpr (same<T, bfloat16> && HAS_PAIR_DOT) {
@@ -187,19 +190,6 @@ void product(const T* x, int64_t m, Weight<T> weight, const char* packed, Blocki
     } else {
         run_workers<float, TILE_ROWS>(x, m, weight, packed, plan, epilogue);
     }
-}
-
-// The same for float32 x, which is rounded to the weight's bfloat16 first.
-template <class Epilogue>
-void product(const float* x, int64_t m, Weight<bfloat16> weight, const char* packed, Blocking blocking, int64_t threads,
-             Epilogue epilogue) {
-    const int64_t size = m * weight.k, vectors = pieces(size, LANES);
-    Scratch<bfloat16> narrow(size);
-    parallel(threads_for(4 * vectors, threads), [&](int thread, int team) {
-        for (int64_t i = vectors * thread / team * LANES, end = vectors * (thread + 1) / team * LANES; i < end; i += LANES)
-            store(narrow.data + i, load(x + i, least(size - i, LANES)), least(size - i, LANES));
-    });
-    product<bfloat16>(narrow.data, m, weight, packed, blocking, threads, epilogue);
 }
 
 }  // namespace

@@ -42,12 +42,27 @@ KEXP_INLINE vec load_bias(const bool* mask, int count) {
 KEXP_INLINE vec finite_shift(vec peak) { return peak == -INF ? vec{} : peak; }
 
 // exp(x) for x <= 0, in fewer steps than the general one. Under the normal range it is zero, since denormals are slow.
+// Several vectors go through each step together, which hides its latency. A `rough` result is within 1.1e-4.
+template <bool rough = false, int count>
+KEXP_INLINE void softmax_weights(vec (&x)[count]) {
+    constexpr int DEGREE = rough ? 3 : 5;
+    constexpr float FINE[] = {1, 0.693147f, 0.24022247f, 0.055507116f, 0.009671301f, 0.0013269284f};
+    constexpr float ROUGH[] = {1, 0.69328293f, 0.24221096f, 0.05500893f};
+    vec biased[count], fraction[count];  // the low bits of `biased` are the result's exponent field
+    KEXP_UNROLL for (int i = 0; i < count; i++) x[i] = at_least(x[i], splat(-127 / LOG2_E));
+    KEXP_UNROLL for (int i = 0; i < count; i++) biased[i] = x[i] * LOG2_E + (ROUNDER + 127);
+    KEXP_UNROLL for (int i = 0; i < count; i++) fraction[i] = x[i] * LOG2_E - (biased[i] - (ROUNDER + 127));
+    KEXP_UNROLL for (int power = DEGREE; power >= 0; power--) {
+        const vec term = splat(rough ? ROUGH[power] : FINE[power]);
+        KEXP_UNROLL for (int i = 0; i < count; i++) x[i] = power == DEGREE ? term : rounded(x[i] * fraction[i] + term);
+    }
+    KEXP_UNROLL for (int i = 0; i < count; i++) x[i] *= (vec)((uvec)biased[i] << 23);
+}
+
 KEXP_INLINE vec softmax_weight(vec x) {
-    x = at_least(x, splat(-127 / LOG2_E));
-    const vec biased = x * LOG2_E + (ROUNDER + 127);  // its low bits are the result's exponent field
-    const vec fraction = x * LOG2_E - (biased - (ROUNDER + 127));
-    const vec rest = polynomial(fraction, 1, 0.693147f, 0.24022247f, 0.055507116f, 0.009671301f, 0.0013269284f);
-    return rest * (vec)((uvec)biased << 23);
+    vec one[] = {x};
+    softmax_weights(one);
+    return one[0];
 }
 
 // A query that saw no key gives zeros, as in PyTorch.

@@ -51,17 +51,23 @@ KEXP_INLINE void store_step(W* to, const vec* terms) {
     else store(to, terms[0]);
 }
 
-// Rows of `depth` terms stay rows.
-template <class X, class T>
-void stage_rows(X* to, int64_t to_stride, const T* from, int64_t stride, int64_t rows, int64_t depth) {
-    for (int64_t row = 0; row < rows; row++, to += to_stride, from += stride) {
-        if constexpr (same<X, pair>) {
-            to[(depth - 1) / 2] = {};
-            __builtin_memcpy(to, from, depth * sizeof(T));
+// Rows of `depth` terms stay rows, and are rounded to T.
+template <class T = float, class X, class Given>
+void stage_rows(X* to, int64_t to_stride, const Given* from, int64_t stride, int64_t rows, int64_t depth) {
+    auto copy = [&](int64_t term, int count) {
+        if constexpr (!same<X, pair>) {
+            const vec values = load(from + term, count);
+            store(to + term, same<Given, T> ? values : round_to<T>(values));
+        } else if constexpr (same<Given, bfloat16>) {
+            write_bytes(to + term / 2, read_bytes<hvec>(from + term, count * sizeof(Given)), sizeof(hvec));
         } else {
-            for (int64_t term = 0; term < depth; term += LANES)
-                store(to + term, load(from + term, least(depth - term, LANES)));
+            write_bytes(to + term / 2, narrow(load(from + term, count), bfloat16{}), sizeof(hvec));
         }
+    };
+    const int64_t whole = depth / LANES * LANES;
+    for (int64_t row = 0; row < rows; row++, to += to_stride, from += stride) {
+        for (int64_t term = 0; term < whole; term += LANES) copy(term, LANES);
+        if (whole < depth) copy(whole, depth - whole);
     }
 }
 
