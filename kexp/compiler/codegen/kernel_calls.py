@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+from kexp import ops
 from kexp.compiler.codegen.schedule import Address
 from kexp.compiler.codegen.values import THREADS, Values, path_name
 from kexp.compiler.ir import Step, leaves
@@ -40,7 +41,7 @@ def gemm(values: Values, step: Step, file: str, params: Params) -> None:
     fields = _epilogue_fields(values, others, spec.epilogue, step.shape)
     binding = {
         "file": file,
-        "function": "run_linear",
+        "function": "run_linear" if x.dtype is ops.DTYPES[spec.dtype] else "run_linear_on_bfloat16",
         "tile": params["tile"],
         "blocking": [params["block_rows"], params["block_depth"], params["split_rows"]],
         "weights": [weight.detail for weight in weights],

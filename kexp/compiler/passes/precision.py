@@ -6,17 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from kexp.compiler.ir import Graph, Step
+from kexp.compiler.passes.narrowing import narrow_activations
 from kexp.kernels.spec import Gemm
 from kexp.runtime.structure import joined
 
 
 @dataclass(frozen=True)
 class Mix:
-    """A precision for each linear layer. All three are keyed by the names of parameters."""
+    """A precision for each linear layer. The mappings are keyed by the names of parameters."""
 
     precisions: Mapping[str, str] = field(default_factory=dict)  # a weight that is not named stays exact
     smoothing: Mapping[str, str] = field(default_factory=dict)  # in the form that `runtime.precision` reads
     checksums: Mapping[str, int | None] = field(default_factory=dict)  # of every parameter, when the mix was judged
+    attention: str = "exact"  # or bfloat16, where it lies between layers of that precision
 
     def text(self) -> str:
         smoothing = {name: self.smoothing[name] for name, precision in self.precisions.items() if precision == "int8"}
@@ -40,4 +42,6 @@ def lower_precision(graph: Graph, region: str, mix: Mix) -> Graph:
         if precision and not others:
             step.detail = dataclasses.replace(step.detail, precision=precision)
             step.kwargs = step.kwargs | {"names": names}
+    if "bfloat16" in mix.precisions.values():
+        return narrow_activations(graph, mix.attention == "bfloat16")
     return graph

@@ -8,7 +8,10 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from kexp.bench.worker import JobFailed
+from kexp.compiler.passes.precision import Mix
 from kexp.gates.accuracy import upper_bound
+from kexp.kernels.spec import Attention
+from kexp.models import variants
 from kexp.models.precision import calibration, measuring
 from kexp.models.precision.calibration import Layer
 from kexp.models.precision.measuring import Criterion
@@ -74,8 +77,9 @@ class Mixes:
 
     def _keep_worst_exact(self, precision: str) -> Steps[list[Layer]]:
         """Keeps 0, 1, 2, 4, ... of the layers that cost most for their size, until a mix passes. Returns those."""
-        if (yield from self._passes(dict.fromkeys(self.layers, precision))):
-            return []
+        for attention in ("bfloat16", "exact") if precision == "bfloat16" else ("exact",):
+            if (yield from self._passes(dict.fromkeys(self.layers, precision), attention)):
+                return []
         costs = self.bench.run(calibration.costs, self.accuracy, self.layers, self.calibrated, precision)
         ranked = sorted(self.layers, key=lambda layer: -math.inf if math.isnan(costs[layer]) else -costs[layer])
         for count in itertools.takewhile(lambda count: count < len(ranked), (2**power for power in itertools.count())):
@@ -83,11 +87,14 @@ class Mixes:
                 return ranked[:count]
         return ranked
 
-    def _passes(self, lowered: Mapping[Layer, str]) -> Steps[bool]:
+    def _passes(self, lowered: Mapping[Layer, str], attention: str = "exact") -> Steps[bool]:
         precisions = {name: precision for layer, precision in lowered.items() for name in layer}
         counts = Counter(lowered.get(layer, "exact") for layer in self.layers)
         name = " and ".join(f"{counts[each]} {each}" for each in ("int8", "bfloat16", "exact") if counts[each])
-        mix = dataclasses.replace(self.calibrated, precisions=precisions)
+        name += "" if attention == "exact" else ", attention too"
+        mix = dataclasses.replace(self.calibrated, precisions=precisions, attention=attention)
+        if attention != "exact" and self._attention_dtypes(mix) != {attention}:
+            return False  # were it lowered in only some forwards, the real inputs might run none of those
         compiled = yield from self.selection.compiled(dataclasses.replace(self.exact.variant, name=name, mix=mix))
         if compiled is None or (yield from self.selection.invalid_kernels(compiled)):
             return False
@@ -98,6 +105,11 @@ class Mixes:
         yield measured
         self.passed += [(measured, compiled)] if measured.passed else []
         return measured.passed
+
+    def _attention_dtypes(self, mix: Mix) -> set[str]:
+        variant = dataclasses.replace(self.exact.variant, mix=mix)
+        specs = self.bench.run(variants.generate, self.selection.plan.scenarios, variant).kernels
+        return {spec.dtype for spec in specs if isinstance(spec, Attention)}
 
     def _measured(self, name: str, compiled: Compiled, split: str, speedup: float) -> MixMeasured:
         """While choosing, the bound is a forecast: what as many such losses as will be judged would give."""
