@@ -58,9 +58,11 @@ class Worker {
     const Plan plan;
     const Epilogue epilogue;
     Partials& partials;
-    const int64_t x_stride = STAGED ? round_up(pieces(weight.k, TERMS<X>), LANES) : weight.k;
+    // bfloat16 rows are pairs as they lie, if K is even.
+    const bool is_staged = STAGED && !(same<X, pair> && same<Given, T> && weight.k % 2 == 0);
+    const int64_t x_stride = is_staged ? round_up(pieces(weight.k, TERMS<X>), LANES) : weight.k / TERMS<X>;
     Scratch<float> sums{plan.split.parts > 1 ? 0 : plan.span * plan.block_rows * PANEL};
-    Scratch<X> staged{STAGED ? plan.block_rows * x_stride : 0};
+    Scratch<X> staged{is_staged ? plan.block_rows * x_stride : 0};
     Scratch<W> piece{packed && (storage == OWN_TYPE || plan.block_rows <= STREAMING_ROWS) ? 0 : plan.depth * PANEL};
     int64_t staged_row = -1;
 
@@ -91,14 +93,11 @@ class Worker {
     struct Terms { int64_t first, count; bool accumulate; };
 
     const X* rows_of_x(int64_t first_row, int64_t rows) {
-        if constexpr (STAGED) {
-            if (staged_row != first_row)
-                stage_rows<T>(staged.data, x_stride, x + first_row * weight.k, weight.k, rows, weight.k);
-            staged_row = first_row;
-            return staged.data;
-        } else {
-            return x + first_row * weight.k;
-        }
+        const Given* const from = x + first_row * weight.k;
+        if (!STAGED || !is_staged) return reinterpret_cast<const X*>(from);
+        if (staged_row != first_row) stage_rows<T>(staged.data, x_stride, from, weight.k, rows, weight.k);
+        staged_row = first_row;
+        return staged.data;
     }
 
     void multiply_piece(const X* block, int64_t first_row, RowTiles tiles, int64_t panel, Terms terms,

@@ -92,7 +92,19 @@ KEXP_INLINE uvec round_bfloat16_bits(vec value) {
 }
 
 KEXP_INLINE vec widen(hvec bits, bfloat16) { return (vec)(zero_extend(bits) << 16); }
-KEXP_INLINE hvec narrow(vec value, bfloat16) { return __builtin_convertvector(round_bfloat16_bits(value) >> 16, hvec); }
+
+KEXP_INLINE hvec narrow(vec value, bfloat16) {
+#if KEXP_AVX512 && __AVX512BF16__
+    uint16_t denormals;  // which the conversion would take for zeros
+    asm("vfpclassps $32, %1, %0" : "=k"(denormals) : "v"(value));
+    if (__builtin_expect(!denormals, true)) {
+        hvec result;
+        asm("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(value));
+        return result;
+    }
+#endif
+    return __builtin_convertvector(round_bfloat16_bits(value) >> 16, hvec);
+}
 
 KEXP_INLINE vec widen(hvec bits, float16) {
     vec result;
