@@ -64,20 +64,24 @@ struct Split {
     }
 };
 
+// It is on the stack if small, so that a short call, such as one in decoding, allocates nothing.
 template <class T>
 class Scratch {
+    alignas(CACHE_LINE) char small[16 << 10];
     void* const block;
 
   public:
     T* const data;
 
     explicit Scratch(int64_t count)
-        : block(count ? malloc(count * sizeof(T) + CACHE_LINE) : nullptr),
-          data(reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(block), CACHE_LINE))) {
-        if (count && !block) abort();
+        : block(count * sizeof(T) <= sizeof small ? small : malloc(count * sizeof(T) + CACHE_LINE)),
+          data(count ? reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(block), CACHE_LINE)) : nullptr) {
+        if (!block) abort();
     }
     Scratch(const Scratch&) = delete;
-    ~Scratch() { free(block); }
+    ~Scratch() {
+        if (block != small) free(block);
+    }
 };
 
 // The results of the parts of split tasks, `size` floats each. The thread that finishes a task's last part merges them
