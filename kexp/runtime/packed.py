@@ -10,7 +10,6 @@ Threads need no lock: at worst two pack the same weight, and each uses its own c
 import contextlib
 import contextvars
 import itertools
-import mmap
 import sys
 import time
 import weakref
@@ -20,9 +19,9 @@ from typing import Any
 
 import torch
 
+from kexp.runtime.huge_pages import allocate as allocate
 from kexp.runtime.samples import has_memory, sample_lines
 
-HUGE_PAGE = 2 << 20
 ALLOCATION_ERRORS = (OSError, MemoryError, RuntimeError)  # of mmap, Python and torch
 NO_MEMORY = "a weight whose storage has been freed"
 
@@ -180,20 +179,6 @@ def exempt(weights: Iterable[torch.Tensor]) -> None:
     for weight in weights:
         _exempt[id(vars(weight))] = _identity(weight)
         refresh([weight])
-
-
-def allocate(nbytes: int) -> torch.Tensor:
-    """Allocate memory for a packed copy, on huge pages if available, to cut TLB misses while streaming it."""
-    huge_bytes = (nbytes + HUGE_PAGE // 4) // HUGE_PAGE * HUGE_PAGE  # a last page is taken if three quarters are used
-    if not huge_bytes or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(nbytes, dtype=torch.uint8)
-    nbytes = max(nbytes, huge_bytes)
-    mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    whole = torch.frombuffer(mapping, dtype=torch.uint8)
-    start = -whole.data_ptr() % HUGE_PAGE
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, huge_bytes)
-    return whole[start : start + nbytes]
 
 
 def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@ import json
 import shlex
 import signal
 import sys
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -170,6 +171,27 @@ def test_the_commands_that_each_stage_prints_lead_to_a_bundle_that_runs(python, 
     with torch.no_grad(), kexp.runtime.apply(changed := twin(model), result["bundle"]) as handle:
         torch.testing.assert_close(changed(**call), model(**call))
         assert handle.kernel_calls
+
+
+@needs_compiler
+@pytest.mark.full
+def test_tune_in_int8_gives_a_bundle_whose_verdict_replays_and_which_exports(python, workdir):
+    (workdir / "requests.txt").write_text("\n".join(f"request number {number}" for number in range(120)))
+    keys = "precision=int8", "inputs=requests.txt", "search.targets=0", "baselines=[eager]", "rewrites=none"
+    finish(python("-c", PROMOTING, "tune", *SMALL[:-1], *keys, "json=result.json"))
+    result = json.loads((workdir / "result.json").read_text())
+    judged = result["accuracy"]["judged"]
+    assert result["decision"] == "promoted" and 0 < judged["loss"] < judged["bound"] < result["accuracy"]["max_loss"]
+
+    spec, cpu = ModelSpec("tiny", {"layers": 1, "width": 32}), torch.device("cpu")
+    model, call = load(spec, cpu).module, inputs.sample(Scenario(spec, 5, 21), cpu).kwargs
+    with torch.no_grad(), kexp.runtime.apply(changed := twin(model), result["bundle"]) as handle:
+        torch.testing.assert_close(changed(**call), model(**call), rtol=0, atol=0.1)
+        assert any("int8" in label for label in handle.kernel_calls)
+    assert "in 3 of 3 decisions" in finish(python("-c", PROMOTING, "replay", "run=last"))  # two are on accuracy
+    finish(python("-m", "kexp.export", f"run={result['run_id']}", "package=small"))
+    [wheel] = workdir.rglob("small-*.whl")
+    assert any(name.endswith("precision.json") for name in zipfile.ZipFile(wheel).namelist())
 
 
 @needs_compiler

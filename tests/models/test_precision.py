@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from kexp import compiler, runtime
 from kexp.bench.tolerance import Wrong
+from kexp.bench.worker import JobFailed
 from kexp.errors import KexpError
 from kexp.gates import SequentialGate
 from kexp.models import inputs
@@ -64,7 +65,10 @@ class InProcess:
         self.context, self.device, self.mix_ns = context, context.device.spec, mix_ns
 
     def run(self, job, *arguments):
-        return job(self.context, *arguments)
+        try:
+            return job(self.context, *arguments)
+        except Wrong as wrong:
+            raise JobFailed(wrong.status, wrong.message, "") from None
 
     def build(self, candidates):
         pass
@@ -146,6 +150,45 @@ def test_auto_stays_exact_where_no_mix_is_both_accurate_and_faster(mixed, keys):
     assert not choice.variant.mix.precisions and any("bfloat16" in mix.name for mix in mixes)
 
 
+ATTENDING = """
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(64, 192), nn.Linear(64, 32)
+        self.qkv.bias.data[64:128] = {offset}
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).view({batch}, 1, 24, 8).split(8, 2)
+        return self.out(nn.functional.scaled_dot_product_attention(q, k, v).reshape(-1, 64))
+
+
+def get_inputs():
+    return [torch.randn(4, 64)]
+
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("offset", "batch", "tried"),
+    [
+        pytest.param(0, "-1", ["2 bfloat16, attention too"], id="accurate"),
+        pytest.param(500, "-1", ["2 bfloat16, attention too", "2 bfloat16"], id="keys_that_rounding_ruins"),
+        pytest.param(500, "len(x)", ["2 bfloat16"], id="a_forward_that_no_real_input_runs"),
+    ],
+)
+def test_attention_is_lowered_only_where_it_is_shown_to_be_accurate(mixed, offset, batch, tried):
+    _, mixes, _ = mixed("bfloat16", source=ATTENDING.format(offset=offset, batch=batch))
+    assert [mix.name for mix in mixes] == [*tried, tried[-1]] and mixes[-1].passed
+
+
 def requests(tmp_path, lines):
     (tmp_path / "requests.txt").write_text("\n".join(lines))
     return Accuracy("int8", TINY, "auto", None, str(tmp_path / "requests.txt"), 0)
@@ -202,5 +245,5 @@ def test_a_head_that_the_loss_ignores_stays_exact(mixed):
 
 def test_a_layer_that_a_fallback_runs_exact_on_the_real_inputs_is_not_passed(mixed):
     source = MODEL.replace("self.probe(x)", "nn.functional.linear(x, self.probe.weight)")
-    with pytest.raises(Wrong, match=r"probe\.weight ran in its original precision"):
-        mixed("int8", source=source.replace("self, x)", "self, x, unused=None)"), unused=torch.ones(1))
+    choice, _, obstacle = mixed("int8", source=source.replace("self, x)", "self, x, unused=None)"), unused=torch.ones(1))
+    assert choice is None and "probe.weight ran in its original precision" in obstacle

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kexp.runtime import flat, packed
+from kexp.runtime.huge_pages import HUGE_PAGE
 
 
 @pytest.fixture
@@ -93,11 +94,25 @@ def test_inference_tensors_and_exempt_weights_are_not_packed(cache, layer):
     assert packed.report([layer.weight]).nbytes == 0
 
 
-@pytest.mark.parametrize("nbytes", [100, packed.HUGE_PAGE - 100, packed.HUGE_PAGE + 100])
+@pytest.mark.parametrize("nbytes", [100, 100_000, HUGE_PAGE + 100, 3 * HUGE_PAGE - 100])
 def test_allocated_memory_is_aligned_and_wastes_little(nbytes):
     block = packed.allocate(nbytes).fill_(1)
     assert nbytes <= len(block) <= nbytes * 4 / 3
     assert block.data_ptr() % 64 == 0
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs transparent huge pages")
+def test_small_weights_share_pages_without_overlap_and_give_them_back():
+    def is_mapped(address):
+        ranges = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+        return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
+
+    blocks = [packed.allocate(700_001).fill_(number) for number in range(120)]
+    assert all(block.min() == block.max() == number for number, block in enumerate(blocks))
+    addresses = [block.data_ptr() for block in blocks]
+    assert len({address // HUGE_PAGE for address in addresses}) < 50 and is_mapped(addresses[60])
+    del blocks
+    assert not is_mapped(addresses[60])
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs transparent huge pages")

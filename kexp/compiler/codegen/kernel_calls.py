@@ -19,6 +19,7 @@ from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
 from kexp.kernels.spec import Attention, Gemm, Rope, RowKernel
 
 Params = dict[str, Any]  # of a kernel: its config, which its own launcher passes too
+ON_BFLOAT16 = "run_linear_on_bfloat16"  # the function of a bfloat16 GEMM whose x is rounded already
 
 
 def _operands(values: Values, steps: Sequence[Step], roles: Any, space: Dims, first: int = 0) -> dict[str, Address]:
@@ -41,7 +42,7 @@ def gemm(values: Values, step: Step, file: str, params: Params) -> None:
     fields = _epilogue_fields(values, others, spec.epilogue, step.shape)
     binding = {
         "file": file,
-        "function": "run_linear" if x.dtype is ops.DTYPES[spec.dtype] else "run_linear_on_bfloat16",
+        "function": "run_linear" if x.dtype is ops.DTYPES[spec.dtype] else ON_BFLOAT16,
         "tile": params["tile"],
         "blocking": [params["block_rows"], params["block_depth"], params["split_rows"]],
         "weights": [weight.detail for weight in weights],

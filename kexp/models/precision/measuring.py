@@ -10,6 +10,7 @@ import torch
 
 from kexp.bench.jobs import WorkerContext
 from kexp.bench.tolerance import Wrong
+from kexp.compiler.codegen.kernel_calls import ON_BFLOAT16
 from kexp.errors import KexpError
 from kexp.models import timing
 from kexp.models.precision.losses import DEFAULT_LIMITS, NAME_A_LOSS, Loss, loss_for
@@ -64,7 +65,7 @@ def criterion(context: WorkerContext, accuracy: Accuracy) -> Criterion:
 
 
 def losses(
-    context: WorkerContext, accuracy: Accuracy, candidate: Candidate, split: str
+    context: WorkerContext, accuracy: Accuracy, candidate: Candidate, split: str, with_attention: bool
 ) -> tuple[list[float], float | None]:
     """The loss on each input, and the share of equal top tokens."""
     device = context.device.torch_device
@@ -74,7 +75,7 @@ def losses(
     with import_entry(context.sources / candidate.sha256, candidate.entry)(module) as handle:
         for number, call in enumerate(getattr(real, split), 1):
             context.mark(f"real input {number}")
-            with _running_lowered(handle):
+            with _running_lowered(handle, with_attention):
                 got = real.scenario.play(module, copied(call))
             measured.append(loss.measure(got, real.scenario.play(eager, copied(call)), mask_of(call)))
     agreements = [agreement for _, agreement in measured if agreement is not None]
@@ -82,24 +83,31 @@ def losses(
 
 
 @contextmanager
-def _running_lowered(handle: Handle) -> Iterator[None]:
-    """Raises if a fallback made a lowered layer run exact, since the loss would then be too low."""
+def _running_lowered(handle: Handle, with_attention: bool) -> Iterator[None]:
+    """Raises if a fallback made a lowered layer run exact, since the loss would then be too low.
+
+    Attention is lowered in some forwards only. Where it is, the layer after it gets its input in bfloat16.
+    """
     regions = handle._shared.regions
     calls = {forward: forward.calls for region in regions for forward in region.flat_forwards()}
     fallbacks = [_fallback_count(region) for region in regions]
     yield
-    ran = _lowered(forward for forward, before in calls.items() if forward.calls > before)
+    called = [forward for forward, before in calls.items() if forward.calls > before]
+    ran = _lowered(called)
     fell_back = (region for region, before in zip(regions, fallbacks, strict=True) if _fallback_count(region) > before)
     missed = _lowered(forward for region in fell_back for forward in region.flat_forwards()) - ran
     if missed or not ran:
         reasons = ", ".join(handle.fallbacks) or "it reached no region"
         raise Wrong("type", f"{min(missed, default='the model')} ran in its original precision ({reasons})")
+    if with_attention and (missed := _lowered(calls, ON_BFLOAT16) - _lowered(called, ON_BFLOAT16)):
+        raise Wrong("type", f"on a real input, what leads to {min(missed)} did not run in bfloat16")
 
 
 def _fallback_count(region: Dispatcher) -> int:
     return sum(fallback.count for fallback in region.fallbacks.values())
 
 
-def _lowered(forwards: Iterable[FlatForward]) -> set[str]:
+def _lowered(forwards: Iterable[FlatForward], function: str | None = None) -> set[str]:
     bound = [entry for forward in forwards for entry in sequence.flattened(forward.bound)]
-    return {name for kind, spec in bound if kind == "product" for name in spec.get("names", ())}
+    products = (spec for kind, spec in bound if kind == "product" and function in (None, spec["function"]))
+    return {name for spec in products for name in spec.get("names", ())}

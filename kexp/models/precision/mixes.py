@@ -8,10 +8,8 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from kexp.bench.worker import JobFailed
-from kexp.compiler.passes.precision import Mix
 from kexp.gates.accuracy import upper_bound
 from kexp.kernels.spec import Attention
-from kexp.models import variants
 from kexp.models.precision import calibration, measuring
 from kexp.models.precision.calibration import Layer
 from kexp.models.precision.measuring import Criterion
@@ -77,9 +75,10 @@ class Mixes:
 
     def _keep_worst_exact(self, precision: str) -> Steps[list[Layer]]:
         """Keeps 0, 1, 2, 4, ... of the layers that cost most for their size, until a mix passes. Returns those."""
-        for attention in ("bfloat16", "exact") if precision == "bfloat16" else ("exact",):
-            if (yield from self._passes(dict.fromkeys(self.layers, precision), attention)):
-                return []
+        if precision == "bfloat16" and (yield from self._passes_with_attention()):
+            return []
+        if (yield from self._passes(dict.fromkeys(self.layers, precision))):
+            return []
         costs = self.bench.run(calibration.costs, self.accuracy, self.layers, self.calibrated, precision)
         ranked = sorted(self.layers, key=lambda layer: -math.inf if math.isnan(costs[layer]) else -costs[layer])
         for count in itertools.takewhile(lambda count: count < len(ranked), (2**power for power in itertools.count())):
@@ -87,16 +86,23 @@ class Mixes:
                 return ranked[:count]
         return ranked
 
+    def _passes_with_attention(self) -> Steps[bool]:
+        try:
+            return (yield from self._passes(dict.fromkeys(self.layers, "bfloat16"), attention="bfloat16"))
+        except JobFailed as failed:
+            yield Note(f"Attention stays exact, since {failed.reason}.")
+            return False
+
     def _passes(self, lowered: Mapping[Layer, str], attention: str = "exact") -> Steps[bool]:
         precisions = {name: precision for layer, precision in lowered.items() for name in layer}
         counts = Counter(lowered.get(layer, "exact") for layer in self.layers)
         name = " and ".join(f"{counts[each]} {each}" for each in ("int8", "bfloat16", "exact") if counts[each])
         name += "" if attention == "exact" else ", attention too"
         mix = dataclasses.replace(self.calibrated, precisions=precisions, attention=attention)
-        if attention != "exact" and self._attention_dtypes(mix) != {attention}:
-            return False  # were it lowered in only some forwards, the real inputs might run none of those
         compiled = yield from self.selection.compiled(dataclasses.replace(self.exact.variant, name=name, mix=mix))
-        if compiled is None or (yield from self.selection.invalid_kernels(compiled)):
+        if compiled is None or (attention != "exact" and not _has_attention_in(attention, compiled)):
+            return False
+        if (yield from self.selection.invalid_kernels(compiled)):
             return False
         arms, gains = {"exact": self.exact.candidate, "mix": compiled.candidate}, []
         for scenario in self.selection.plan.scenarios:
@@ -106,20 +112,20 @@ class Mixes:
         self.passed += [(measured, compiled)] if measured.passed else []
         return measured.passed
 
-    def _attention_dtypes(self, mix: Mix) -> set[str]:
-        variant = dataclasses.replace(self.exact.variant, mix=mix)
-        specs = self.bench.run(variants.generate, self.selection.plan.scenarios, variant).kernels
-        return {spec.dtype for spec in specs if isinstance(spec, Attention)}
-
     def _measured(self, name: str, compiled: Compiled, split: str, speedup: float) -> MixMeasured:
         """While choosing, the bound is a forecast: what as many such losses as will be judged would give."""
         precisions, limit = compiled.variant.mix.precisions, self.criterion.max_loss
-        losses, agreement = self.bench.run(measuring.losses, self.accuracy, compiled.candidate, split)
+        with_attention = compiled.variant.mix.attention != "exact"
+        losses, agreement = self.bench.run(measuring.losses, self.accuracy, compiled.candidate, split, with_attention)
         forecast = [MARGIN * loss for loss in itertools.islice(itertools.cycle(losses), self.criterion.inputs["judge"])]
         bound = upper_bound(losses if split == "judge" else forecast, limit)
         exact = tuple(weight for layer in self.layers for weight in layer if weight not in precisions)
         sha256 = compiled.candidate.sha256
         return MixMeasured(name, sha256, split, tuple(losses), agreement, bound, limit, speedup, exact)
+
+
+def _has_attention_in(dtype: str, compiled: Compiled) -> bool:
+    return any(isinstance(spec, Attention) and spec.dtype == dtype for spec in compiled.kernels)
 
 
 def _largest_first(linears: Iterable[Layer]) -> list[Layer]:

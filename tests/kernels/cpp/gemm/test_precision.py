@@ -45,7 +45,7 @@ def test_a_row_depends_on_no_other_row_and_no_thread_count(kernel_for):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("level", [isa.AVX512, isa.AVX2, isa.BASELINE], ids=lambda level: level.name)
+@pytest.mark.parametrize("level", [isa.AVX512, isa.AVX_VNNI, isa.AVX2, isa.BASELINE], ids=lambda level: level.name)
 def test_every_instruction_set_gives_the_same_bits(level, kernel_for, workload, validator, monkeypatch):
     if not level.features <= isa.cpu_features():
         pytest.skip(f"needs {level.name}")
