@@ -245,5 +245,7 @@ def test_a_head_that_the_loss_ignores_stays_exact(mixed):
 
 def test_a_layer_that_a_fallback_runs_exact_on_the_real_inputs_is_not_passed(mixed):
     source = MODEL.replace("self.probe(x)", "nn.functional.linear(x, self.probe.weight)")
-    choice, _, obstacle = mixed("int8", source=source.replace("self, x)", "self, x, unused=None)"), unused=torch.ones(1))
+    choice, _, obstacle = mixed(
+        "int8", source=source.replace("self, x)", "self, x, unused=None)"), unused=torch.ones(1)
+    )
     assert choice is None and "probe.weight ran in its original precision" in obstacle

@@ -56,7 +56,8 @@ def build(spec: Gemm | GemmChain, config: Config) -> Candidate:
     )
     layers = [vars(layer) | {"epilogue": render_epilogue(layer.epilogue)} for layer in chain.layers]
     values = {"dtype": chain.dtype, "elements": C_TYPES, "layers": layers, "tuning": config, "tile": TILES[tile]}
-    entries = {"": "T"} | ({"_on_bfloat16": "bfloat16"} if chain.precision == "bfloat16" else {})  # and their types of x
+    entries = {"": "T"}  # the suffix of each function, and its type of x
+    entries |= {"_on_bfloat16": "bfloat16"} if chain.precision == "bfloat16" else {}
     rounding = {"precision": chain.precision, "max_int8_depth": MAX_DEPTH, "entries": entries}
     sources = fill("gemm", "gemm.cpp", heading=f"{chain.title}\n{tuned}", entry=chain.entry, **values, **rounding)
     return Candidate("cpp", f"tile{tile}-m{block_rows}-k{block_depth}-{divided}", sources, params=config._asdict())

@@ -53,7 +53,8 @@ def render_epilogue(plan: Plan | None, hoists_columns: bool = False) -> Epilogue
     names = by_column.compute(shared)
     block = Statements(program, load, INDEX, {place: f"own.{name}" for place, name in zip(shared, names, strict=True)})
     last = program.nodes[output.node]
-    [result] = block.compute(last.args if (last.op, last.value) == ("cast", output.dtype) else [output.node])  # a store rounds
+    is_rounded_by_store = (last.op, last.value) == ("cast", output.dtype)
+    [result] = block.compute(last.args if is_rounded_by_store else [output.node])
     pointers = [Field(f"const {C_TYPES[x.dtype]}*", f"{x.name}_data", f"{name}.data_ptr()") for x, name in read.items()]
     numbers = [Field("float", f"{name}_value", text) for name, text in zip(program.numbers, stage.numbers, strict=True)]
     return Epilogue(
