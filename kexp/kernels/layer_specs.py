@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kexp.kernels.formula import Formula
-from kexp.ops.pool import per_axis
+from kexp.ops.geometry import per_axis
 from kexp.records import OpSpec, Shape, Workload, shape_text
 
 USUAL_CHANNELS = 24

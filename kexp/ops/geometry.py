@@ -15,11 +15,16 @@ WINOGRAD_SHARE = 4 / 9  # of a direct convolution's multiplications, for F(2x2, 
 PerAxis = int | list[int]  # as an option: one value for all spatial axes, or one for each
 
 
-def per_axis(name: str, value: int | Sequence[int], rank: int, least: int) -> Shape:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    if len(values) not in (1, rank) or min(values) < least:
+def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
+    """A stride or the like may be given once for all the spatial axes."""
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    return values * rank if len(values) == 1 else values
+
+
+def _checked(name: str, value: int | Sequence[int], rank: int, least: int) -> Shape:
+    if len(values := per_axis(value, rank)) != rank or min(values) < least:
         raise KexpError(f"op.{name} is {value}; give a number of {least} or more, or a list of {rank}.")
-    return values * (rank // len(values))
+    return values
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,14 @@ class Geometry:
         """From an op's shape and options. Raises `KexpError` where torch defines no such convolution."""
         if not 1 <= (rank := len(shape) - 2) <= 3:
             raise KexpError(f"A convolution's shape is NxCxW, NxCxHxW or NxCxDxHxW, not {shape_text(shape)}.")
-        kernel, stride, dilation = (per_axis(key, options[key], rank, 1) for key in ("kernel", "stride", "dilation"))
+        kernel, stride, dilation = (_checked(key, options[key], rank, 1) for key in ("kernel", "stride", "dilation"))
         padding, filters, groups = options["padding"], options["out_channels"], options["groups"]
         if output_padding is None and not isinstance(padding, int) and len(padding) == 2 * rank:
-            before, after = (per_axis("padding", part, rank, 0) for part in (padding[:rank], padding[rank:]))
+            before, after = (_checked("padding", part, rank, 0) for part in (padding[:rank], padding[rank:]))
         else:
             before, extra = (
-                per_axis("padding", padding, rank, 0),
-                per_axis("output_padding", output_padding or 0, rank, 0),
+                _checked("padding", padding, rank, 0),
+                _checked("output_padding", output_padding or 0, rank, 0),
             )
             if any(more >= max(others) for more, *others in zip(extra, stride, dilation, strict=True)):
                 raise KexpError(f"op.output_padding is {output_padding}; it must be under the stride or the dilation.")

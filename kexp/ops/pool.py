@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from kexp.errors import KexpError
 from kexp.ops import images
-from kexp.ops.geometry import PerAxis
+from kexp.ops.geometry import PerAxis, per_axis
 from kexp.ops.inputs import Sampler
 from kexp.ops.op import Arguments, Counts, Op, row_peak
 from kexp.records import Case, Shape, shape_text
@@ -40,10 +40,6 @@ def pool(
         wide = x.float() if x.dim() == 5 and x.itemsize == 2 else x  # a CPU has no avg_pool3d in half precision
         out = getattr(F, name)(wide, size, stride, padding, ceil_mode, count_include_pad, divisor_override).to(x.dtype)
     return out.movedim(1, -1) if channels_last else out
-
-
-def per_axis(value: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    return (value,) * rank if isinstance(value, int) else tuple(value)
 
 
 def windows(

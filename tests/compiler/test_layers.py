@@ -143,13 +143,16 @@ def test_a_channels_last_result_is_made_contiguous_without_torch(accelerate, tmp
 
 
 @full
-def test_a_matmul_of_two_activations_gets_a_kernel_only_in_half_precision(accelerate):
-    for dtype, kernels in ((torch.bfloat16, {"bmm": 3}), (torch.float32, {})):
-        model = Around(lambda self, x: (x @ x.mT, x.mT @ x, x @ x[0, 0].T))
-        x = torch.randint(-3, 4, (3, 2, 5, 7)).to(dtype)  # its sums are exact
-        wanted, handle = model(x), accelerate(model, (x[:2, :, :4].clone(),))
-        assert_close(model(x), wanted, rtol=0, atol=0, check_stride=True)
-        assert handle.kernel_calls == kernels
+@pytest.mark.parametrize(
+    ("dtype", "side", "kernels"),
+    [(torch.bfloat16, 5, {"bmm": 3}), (torch.float32, 5, {}), (torch.float32, 33, {"bmm": 3})],
+)
+def test_a_matmul_of_two_activations_gets_a_kernel_unless_it_is_narrow_in_float32(accelerate, dtype, side, kernels):
+    model = Around(lambda self, x: (x @ x.mT, x.mT @ x, x @ x[0, 0].T))
+    x = torch.randint(-3, 4, (3, 2, side, side + 2)).to(dtype)  # its sums are exact
+    wanted, handle = model(x), accelerate(model, (x[:2, :, :-1].clone(),))
+    assert_close(model(x), wanted, rtol=0, atol=0, check_stride=True)
+    assert handle.kernel_calls == kernels
 
 
 @full

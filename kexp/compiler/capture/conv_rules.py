@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kexp.compiler.capture.shape_rules import RULES, per_axis, rule
+from kexp.compiler.capture.shape_rules import RULES, rule
 from kexp.compiler.ir import Dim, Step
 from kexp.compiler.shapes import Sizes, plain
-from kexp.ops.geometry import Geometry
+from kexp.ops.geometry import Geometry, per_axis
 
 
 def _convolution(

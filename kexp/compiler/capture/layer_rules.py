@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kexp.compiler.capture.shape_rules import RULES, over_axes, per_axis, rule
+from kexp.compiler.capture.shape_rules import RULES, over_axes, rule
 from kexp.compiler.ir import Step, leaves
 from kexp.compiler.shapes import Sizes, plain
+from kexp.ops.geometry import per_axis
 
 POOLS = [f"{how}{kind}_pool{rank}d" for how in ("", "adaptive_") for kind in ("max", "avg") for rank in (1, 2, 3)]
 WITH_SIZES = (*POOLS, "group_norm")  # these stay torch's where an option is a symbolic size, which need not be fixed

@@ -37,12 +37,6 @@ def _listed(values: Sequence[Any]) -> list[Any]:
     return list(values[0] if len(values) == 1 and isinstance(values[0], tuple | list) else values)
 
 
-def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
-    """A stride or the like may be given once for all the spatial axes."""
-    values = tuple(leaves([value]))
-    return values * (rank // len(values))
-
-
 def _inner(sizes: Sizes, step: Step, of: Step) -> Step:
     """Record an intermediate step of a rule."""
     step.dtype, step.site = of.dtype, of.site

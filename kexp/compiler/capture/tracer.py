@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from kexp.compiler.capture import conv_rules, layer_rules, shape_rules  # noqa: F401 - the first adds to RULES
 from kexp.compiler.capture.argument_edits import write_back
+from kexp.compiler.capture.decompositions import decomposition_of
 from kexp.compiler.capture.fast_paths import DEFINED, FastPaths, is_detecting_causality
 from kexp.compiler.capture.instructions import set_hook
 from kexp.compiler.capture.mutation import ReadOnly
@@ -106,6 +107,10 @@ class Tracer(TorchFunctionMode):
             if name == ENTERED and hasattr(torch.overrides, "redispatch_function"):
                 with self:
                     return torch.overrides.redispatch_function(func, types, args, kwargs)
+            if decomposed := decomposition_of(func, args, kwargs):
+                with self:
+                    if (result := decomposed()) is not NotImplemented:
+                        return result
             return self._handle_outside_inference(func, name, args, kwargs)
         except Untraceable as refusal:
             self.refusal = refusal

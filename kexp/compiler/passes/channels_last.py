@@ -55,11 +55,23 @@ def _reshaped(x: Step, shape: tuple[Dim, ...], mark: str | None = None) -> Step:
     return Step("reshape", Tensor.reshape, (x, shape), {}, shape, x.dtype, detail=mark, site=x.site)
 
 
-class _Rewriter:
+class RowViews:
+    """The steps of a graph that is being rebuilt, and the matrix of pixels by channels of each image that has one."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self._rows: dict[Step, Step] = {}
+        self.rows: dict[Step, Step] = {}
 
+    def as_rows(self, image: Step) -> Step:
+        if image.kind == "permute" and image.args[0].detail is AS_IMAGE:
+            return image.args[0].args[0]
+        if image not in self.rows:
+            self.steps += rows_view(image)
+            self.rows[image] = self.steps[-1]
+        return self.rows[image]
+
+
+class _Rewriter(RowViews):
     def move_to_rows(self, step: Step) -> None:
         """If it can run on rows, add a step that does, and make this one a view of its result."""
         batch, channels, *size = step.shape
@@ -69,28 +81,21 @@ class _Rewriter:
             operands = {x: self._operand(x, step.shape) for x in step.inputs}
             twin = Step("pointwise", step.function, *replaced((step.args, step.kwargs), operands))
         elif step.kind == "by_channel":
-            twin = Step("pointwise", step.function, (self._as_rows(step.args[0]), *step.args[1:]), step.kwargs)
+            twin = Step("pointwise", step.function, (self.as_rows(step.args[0]), *step.args[1:]), step.kwargs)
         elif step.kind == "shaped" and step.function in SOFTMAXES and step.args[1] == 1:
-            twin = Step("reduction", step.function, (self._as_rows(step.args[0]), -1, *step.args[2:]))
+            twin = Step("reduction", step.function, (self.as_rows(step.args[0]), -1, *step.args[2:]))
         else:
             return
         twin.shape, twin.dtype, twin.site = (plain(batch * math.prod(size)), channels), step.dtype, step.site
         turned = _reshaped(twin, (batch, *size, channels), AS_IMAGE)
         self.steps += twin, turned
-        self._rows[step] = twin
         step.become("permute", Tensor.permute, turned, (0, len(size) + 1, *range(1, len(size) + 1)))
-
-    def _as_rows(self, image: Step) -> Step:
-        if image not in self._rows:
-            self.steps += rows_view(image)
-            self._rows[image] = self.steps[-1]
-        return self._rows[image]
 
     def _operand(self, x: Step, space: tuple[Dim, ...]) -> Step:
         if not x.shape:
             return x
         if same_shape(x.shape, space):
-            return self._as_rows(x)
+            return self.as_rows(x)
         self.steps.append(_reshaped(x, (math.prod(x.shape),)))
         return self.steps[-1]
 

@@ -21,6 +21,7 @@ from kexp.kernels.layer_specs import GroupNorm
 from kexp.kernels.rowir.tracer import dtype_name
 from kexp.kernels.spec import Gemm, RowKernel
 from kexp.records import Shape
+from kexp.runtime.flat import MAPPED_BYTES
 
 ROW_DTYPES = (*DTYPES, torch.bool)
 MAX_EPILOGUE_STEPS = 24
@@ -243,7 +244,7 @@ def fuse_rows(graph: Graph, wanted: Callable[[Step], bool], neighbours: bool = T
     for group in dict.fromkeys(groups.values()):
         members = sorted(group.members, key=places.__getitem__)
         outputs = [step for step in members if not set(users[step]) <= set(members)]
-        if all(short_name(step.function) in ARITHMETIC for step in members) and len(members) < 2:
+        if len(members) == 1 and short_name(members[0].function) in ARITHMETIC and not _maps_pages(members[0], graph):
             continue
         formula = _formula(members, group.roles, outputs, graph.hint(group.space))
         plan = row_plan(formula) if outputs and formula.width > 1 else None
@@ -254,6 +255,12 @@ def fuse_rows(graph: Graph, wanted: Callable[[Step], bool], neighbours: bool = T
                 step.become("output", None, rows, index)
             instead |= {step: [] for step in members} | {members[-1]: [rows, *outputs]}
     return dataclasses.replace(graph, steps=[one for step in graph.steps for one in instead.get(step, [step])])
+
+
+def _maps_pages(step: Step, graph: Graph) -> bool:
+    """Whether its result gets fresh pages in every call. A kernel asks for huge ones, and torch does not."""
+    nbytes = math.prod(graph.hint(step.shape)) * (step.dtype.itemsize if step.dtype else 0)
+    return graph.device.type == "cpu" and nbytes >= MAPPED_BYTES
 
 
 def _escapes(condition: Step, users: dict[Step, list[Step]]) -> bool:

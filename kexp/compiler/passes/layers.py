@@ -16,7 +16,7 @@ from kexp.compiler.capture.layer_rules import POSITIONS
 from kexp.compiler.ir import Dim, Graph, Step, replaced
 from kexp.compiler.kernels import Kernels
 from kexp.compiler.layouts import Dims
-from kexp.compiler.passes.channels_last import AS_IMAGE, AS_ROWS
+from kexp.compiler.passes.channels_last import AS_ROWS, RowViews
 from kexp.compiler.passes.placement import DTYPES, as_kernel, is_wanted
 from kexp.compiler.printer import short_name
 from kexp.compiler.shapes import plain, same_shape
@@ -26,7 +26,7 @@ from kexp.kernels.rowir.tracer import dtype_name
 
 Order = tuple[int, ...]  # axes, from the outermost in memory
 
-BMM_DTYPES = (torch.bfloat16, torch.float16)  # in float32, torch's own is as fast
+MIN_FLOAT32_SIDE = 32  # of a matmul's M and N; under it, copying b into panels is too much of the work
 
 
 def place_layers(graph: Graph, kernels: Kernels) -> Graph:
@@ -59,11 +59,10 @@ def _size(dims: Any) -> Dim:
     return plain(math.prod(dims))
 
 
-class _Placer:
+class _Placer(RowViews):
     def __init__(self, graph: Graph, kernels: Kernels) -> None:
+        super().__init__()
         self.graph, self.kernels = graph, kernels
-        self.steps: list[Step] = []
-        self.rows: dict[Step, Step] = {}  # for a channels-last result: the same with a row for each pixel
 
     def visit(self, step: Step) -> None:
         """Add the steps that compute it, if any do. Those that turn out not to be wanted are pruned."""
@@ -106,7 +105,7 @@ class _Placer:
             shape = outer, width, inner
             result = self._kernel(step, Cumsum(dtype_name(x.dtype)), shape, self._viewed(x, order, shape))
         elif kind not in POSITIONS and len(within) == 1 and not after:
-            rows = self._as_rows(x) if len(order) > 2 and order == _channels_last(x) else self._permuted(x, order)
+            rows = self.as_rows(x) if len(order) > 2 and order == _channels_last(x) else self._permuted(x, order)
             result = self._add(Step("reduction", step.function, (rows, -1, True), {}, (*rows.shape[:-1], 1)), step)
             if len(rows.shape) < len(step.shape) == len(order):
                 self.rows[step] = result
@@ -120,14 +119,14 @@ class _Placer:
             self._become_view(step, result, tuple(sorted(left).index(axis) for axis in left))
 
     def _multiply(self, step: Step) -> None:
-        if step.dtype not in BMM_DTYPES:
-            return
         a, b, *bias = step.args
         if step.kind == "linear" and not any(bias) and not as_kernel(step, self.graph):
             batch, rows, b = 1, _size(a.shape[:-1]), self._permuted(b, (1, 0))
         elif step.kind == "matmul" and same_shape(a.shape[:-2], b.shape[:-2]):
             batch, rows = _size(a.shape[:-2]), a.shape[-2]
         else:
+            return
+        if step.dtype is torch.float32 and min(self.graph.hint((rows, b.shape[-1]))) < MIN_FLOAT32_SIDE:
             return
         a, b = self._reshaped(a, (batch, rows, a.shape[-1])), self._reshaped(b, (batch, *b.shape[-2:]))
         if call := self._kernel(step, Bmm(dtype_name(step.dtype)), (batch, rows, b.shape[-1]), a, b):
@@ -145,11 +144,6 @@ class _Placer:
         else:
             turned = self._reshaped(result, tuple(step.shape[axis] for axis in order))
             step.become("permute", Tensor.permute, turned, tuple(map(order.index, range(len(order)))))
-
-    def _as_rows(self, x: Step) -> Step:
-        if x.kind == "permute" and x.args[0].detail is AS_IMAGE:
-            return x.args[0].args[0]
-        return self.rows.get(x) or self._viewed(x, _channels_last(x), (_size(x.shape[:1] + x.shape[2:]), x.shape[1]))
 
     def _viewed(self, x: Step, order: Order, shape: Dims) -> Step:
         return self._reshaped(self._permuted(x, order), shape)

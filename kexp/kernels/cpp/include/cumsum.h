@@ -7,7 +7,6 @@ namespace kexp {
 namespace {
 
 constexpr int MAX_COLUMNS = 1024;  // of a task, where the summed axis is not the last
-constexpr int AHEAD_BYTES = 2048;  // by which a prefetch leads
 
 // Lane i takes the sum of lanes 0 to i.
 template <int distance = 1>

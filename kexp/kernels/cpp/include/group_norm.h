@@ -8,8 +8,6 @@
 namespace kexp {
 namespace {
 
-constexpr int AHEAD_BYTES = 2048;  // by which a prefetch leads; without any, a large tensor takes a third longer
-
 template <class Number>
 struct Moments {
     Number sum, squares;

@@ -35,7 +35,6 @@ struct Pooling {
     static constexpr bool AVERAGES = same<Kind, Total<true>>;
     static constexpr int GROUP = 4;    // vectors that share the loops over a window
     static constexpr int LINE = 2048;  // floats
-    static constexpr int AHEAD_BYTES = 2048;  // by which a prefetch leads
     static constexpr int MAX_STRIDE = 16, MAX_TAPS = 128;  // past these, a vector for each window is less work
 
     Axis depth, height, width;

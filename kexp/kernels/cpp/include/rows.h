@@ -190,6 +190,8 @@ KEXP_INLINE void put(T* to, vec value, int count, bool streams = true) {
     else store(to, value, count);
 }
 
+constexpr int AHEAD_BYTES = 2048;  // by which a prefetch usually leads; without any, a large tensor takes a third longer
+
 KEXP_INLINE void prefetch(const void* address, int bytes_ahead) {
     __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }

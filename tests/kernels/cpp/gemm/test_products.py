@@ -82,6 +82,14 @@ def test_a_long_sum_of_positive_terms_stays_accurate(kernel_for):
     assert ((kernel_for("linear")(x, weight, None) - exact) / exact).abs().max() < 2e-6
 
 
+@pytest.mark.parametrize(("m", "k"), [(1, 1), (7, 45), (130, 9001), (3, 1 << 20)])
+def test_a_matrix_times_a_vector_is_accurate_at_any_stride(m, k, kernel_for):
+    kernel, a, b = kernel_for("matmul"), torch.rand(m, k), torch.rand(k, 3)
+    torch.set_num_threads(3)
+    for vector in (b[:, :1], b[:, :1].contiguous()):
+        torch.testing.assert_close(kernel(a, vector).double(), a.double() @ vector.double(), rtol=1e-6, atol=0)
+
+
 def test_bfloat16_denormals_are_not_flushed(kernel_for):
     x, weight = torch.full((3, 64), 2.0**-130).bfloat16(), torch.ones(20, 64).bfloat16()
     assert kernel_for("linear", "bfloat16")(x, weight, None).double().unique().tolist() == [2.0**-124]
