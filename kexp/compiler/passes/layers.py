@@ -129,7 +129,7 @@ class _Placer(RowViews):
         if step.dtype is torch.float32 and min(self.graph.hint((rows, b.shape[-1]))) < MIN_FLOAT32_SIDE:
             return
         a, b = self._reshaped(a, (batch, rows, a.shape[-1])), self._reshaped(b, (batch, *b.shape[-2:]))
-        if call := self._kernel(step, Bmm(dtype_name(step.dtype)), (batch, rows, b.shape[-1]), a, b):
+        if call := self._kernel(step, Bmm(dtype_name(step.args[0].dtype)), (batch, rows, b.shape[-1]), a, b):
             self._become_view(step, call, tuple(range(len(step.shape))))
 
     def _kernel(self, step: Step, spec: LayerSpec, shape: Dims, *args: Step | None) -> Step | None:
