@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from kexp.kernels import cpp
+from kexp.kernels.formula import Formula, Operation
+from kexp.kernels.spec import Gemm
 from kexp.ops.linear_int8 import linear_int8
 from kexp.runtime import isa, native, packed
 
@@ -33,6 +36,14 @@ def test_the_kernel_passes_the_validator(name, dtype, workload, kernel_for, vali
 )
 def test_the_validator_holds_a_kernel_to_the_very_rounding(name, kernel, workload, validator):
     assert validator(workload(name)).validate(kernel).failure.kind == "value"
+
+
+@pytest.mark.full
+def test_a_result_that_is_stored_in_bfloat16_passes_the_validator(load, validator):
+    steps = Operation("F.gelu", ("element0",), ()), Operation("torch.Tensor.bfloat16", ("value0",), ())
+    spec = Gemm("float32", 96, 64, True, Formula((("element", "float32"),), steps, ("value1",), 96), "bfloat16")
+    trial = validator(spec.workload(37)).validate(load(cpp.default_kernel(spec)))
+    assert (trial.status, trial.not_covered) == ("valid", ()), trial.reason
 
 
 def test_a_row_depends_on_no_other_row_and_no_thread_count(kernel_for):
