@@ -275,6 +275,7 @@ class ShapeResult:
     p95_ns: dict[str, float] = field(default_factory=dict)  # by arm, where single calls were timed
     saved_bytes: dict[str, int] = field(default_factory=dict)  # by arm: the tensors that forward saves for backward
     finding: Finding | None = None
+    disturbance: str | None = None  # why the reported times are doubtful
 
 
 @dataclass(frozen=True)

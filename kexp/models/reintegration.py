@@ -74,12 +74,13 @@ class Reintegration:
         replicates, speedup = yield from stages.report(pair | others)
         with stages.blame(pair):
             peaks = self.bench.run(ModelSubject(scenario, self.plan.settings).peak_bytes, pair)
-        arms, claim = list(replicates[0].timings), self.claim(scenario)
+        arms, claim, disturbance = list(replicates[0].timings), self.claim(scenario), stages.disturbance(replicates)
         timings = [each.timings for each in replicates if len(each.timings) == len(arms)]  # so that the times compare
         samples_ns = {arm: np.concatenate([each[arm].samples_ns for each in timings]) for arm in arms}
         return ShapeResult(
             *(scenario.shape, verdict.decision, verdict.reason, claim, pair["candidate"].sha256, speedup),
-            held=None if stages.disturbance(replicates) else speedup["eager"].estimate >= claim.predicted_speedup,
+            held=None if disturbance else speedup["eager"].estimate >= claim.predicted_speedup,
+            disturbance=disturbance,
             time_ns={arm: float(np.median(samples)) for arm, samples in samples_ns.items()},
             p95_ns={arm: float(np.percentile(samples, 95)) for arm, samples in samples_ns.items()},
             peak_bytes=peaks,

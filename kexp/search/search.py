@@ -180,7 +180,7 @@ class ShapeSearch:
             yield Note(f"{checking.memory_note(self.workload, best, peaks['candidate'], peaks['eager'])}.")
         if verdict.decision == "promoted":  # only now, since a fault in the report's outputs would void it
             self.study.promote(self.plan.gate, self.shape, best)
-        is_steady = not self.stages.disturbance(replicates)  # else the times test no hypothesis and meet no ceiling
+        disturbance = self.stages.disturbance(replicates)  # such times test no hypothesis and meet no ceiling
         result = ShapeResult(
             self.shape,
             verdict.decision,
@@ -188,7 +188,8 @@ class ShapeSearch:
             claim,
             best.sha256,
             speedup,
-            held=hypothesis.holds(claim, speedup["eager"].estimate) if is_steady else None,
+            held=None if disturbance else hypothesis.holds(claim, speedup["eager"].estimate),
+            disturbance=disturbance,
             time_ns={arm: statistics.time_ns(replicates, arm) for arm in arms},
             peak_bytes=peaks,
             saved_bytes=saved,
@@ -198,7 +199,7 @@ class ShapeSearch:
             other_clocks_ns=(yield from context.other_clocks(self.bench, self.workload, arms, replicates)),
         )
         limit, faults = self.plan.gate.max_waiting_share, statistics.faults_per_call(replicates, "candidate")
-        ceilings = self.plan.ceilings if is_steady else None
+        ceilings = None if disturbance else self.plan.ceilings
         return (yield from context.under_the_roof(self.bench, result, self.workload, ceilings, limit, faults))
 
     def confirm(self, best: Candidate, eager: Candidate) -> Steps[Verdict]:

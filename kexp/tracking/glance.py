@@ -44,7 +44,8 @@ def tags(run: StoredRun) -> dict[str, str]:
     result, word = run.result or {}, run_verdict(run)
     found = {"verdict": word, "mlflow.runColor": colour(word)}
     if speedup := speedups(result).get("eager"):
-        found["speedup"] = ratio(speedup)
+        is_doubtful = any(shape.get("disturbance") for shape in result.get("shapes", []))
+        found["speedup"] = f"doubtful: {ratio(speedup)}" if is_doubtful else ratio(speedup)
     if name := edit(result):
         number, _, workload = run.manifest.name.partition(" ")
         found |= {"edit": name, "mlflow.runName": f"{number} {name} {workload}"}

@@ -15,6 +15,8 @@ _WIDTHS = {
     "tags.`sweep`": 100,
 }
 _SECTIONS = ("best", "speedup")  # of the charts; the UI adds the others below them
+_SECTION = {"display": True, "columns": 2, "isReordered": True}  # or the UI would sort its charts, the speedup last
+_FIRST_CHART = {"uuid": "1", "type": "BAR", "metricSectionId": "best", "metricKey": "best/speedup", "isGenerated": True}
 
 STATE = json.dumps(
     {
@@ -23,8 +25,8 @@ STATE = json.dumps(
         "columnWidths": _WIDTHS,
         # The table loads 100 runs at a time. The filter leaves out the candidates, which fill it after five commands.
         "searchFilter": "tags.command != ''",
-        "compareRunCharts": [],
-        "compareRunSections": [{"uuid": name, "name": name, "display": True, "columns": 2} for name in _SECTIONS],
+        "compareRunCharts": [_FIRST_CHART],
+        "compareRunSections": [{"uuid": name, "name": name, **_SECTION} for name in _SECTIONS],
         "isAccordionReordered": True,
     }
 )

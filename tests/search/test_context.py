@@ -57,6 +57,7 @@ def test_disturbed_times_test_no_hypothesis_and_are_given_no_share_of_a_ceiling(
     monkeypatch.setattr(scripted_bench, "_scripted", lambda *arguments: replace(steady(*arguments), waiting_share=0.9))
     result, records = run(candidate_ns=125, eager_ns=500)
     assert (result.held, result.finding, result.ceiling_fraction) == (None, None, {})
+    assert "contended" in result.disturbance
     assert any("times are doubtful" in record.text for record in records if isinstance(record, Note))
 
 

@@ -72,6 +72,7 @@ def test_a_laptop_shows_each_verdict_and_speedup_without_scrolling_and_compares_
 
         page.goto(f"{table}&compareRunsMode=CHART")
         expect(page.get_by_text("best/speedup", exact=True).first).to_be_in_viewport()
+        expect(page.get_by_role("heading").filter(has_text="best/").first).to_have_text("best/speedup")
         page.goto(f'http://127.0.0.1:{port}/#/compare-runs?runs=["{runs[0].id}","{runs[2].id}"]&experiments=["1"]')
         expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
         expect(page.get_by_text("best/speedup", exact=True).first).to_be_in_viewport()

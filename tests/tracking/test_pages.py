@@ -1,7 +1,9 @@
 import html
+from types import SimpleNamespace
 
 import pytest
 
+from kexp.tracking import glance
 from kexp.tracking.connection import connect
 from kexp.tracking.study_page import study_page
 from kexp.tracking.sweep_page import Job, sweep_page
@@ -26,6 +28,17 @@ def test_a_study_has_one_page_and_its_edits_differ_in_name_verdict_and_colour(st
     [own] = connection.client.search_runs([connection.experiment_id], "tags.command = 'study'")
     assert own.info.status == "FINISHED" and own.info.run_id in runs[-1].study_link
     assert [file.path for file in connection.client.list_artifacts(own.info.run_id)] == ["mine.html"]
+
+
+@pytest.mark.parametrize(
+    ("disturbance", "shown"), [(None, "2.00x [1.90, 2.10]"), ("busy", "doubtful: 2.00x [1.90, 2.10]")]
+)
+def test_the_table_marks_a_speedup_from_disturbed_times(disturbance, shown):
+    result = {"decision": "promoted", "speedup": {"eager": {"estimate": 2, "low": 1.9, "high": 2.1}}}
+    run = SimpleNamespace(
+        result=result | {"shapes": [{"disturbance": disturbance}]}, manifest=SimpleNamespace(status="FINISHED")
+    )
+    assert glance.tags(run)["speedup"] == shown
 
 
 def test_a_sweep_has_a_chart_along_each_key_that_it_varies(tmp_path):
