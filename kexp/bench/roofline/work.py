@@ -29,7 +29,7 @@ SCORE = 8  # on attention's maximum and sum, beside exp2
 TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
 WINOGRAD = 16  # for an element of the input or the output
 ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
-TAP, STRIDED_TAP = 3, 14  # for a pooling window's element, across channels and along a line of pixels
+TAP, LINE = 5, 2000  # for a pooling window's element, and to set up a line of channels-first outputs
 PREFIX = 26  # for an element of a running sum along the last axis, which is in float64
 REDUCING = {"argmax": 14, "argmin": 14, "amax": 2, "amin": 2, "logsumexp": 5}
 
@@ -71,8 +71,10 @@ def work_of(workload: Workload) -> Work:
         case Conv():
             return _convolution(spec, shape, counts, options)
         case Pool():
-            taps = elements if spec.adaptive else counts.elements_written * math.prod(spec.size)
-            return Work(8, taps * (TAP if spec.channels_last or spec.adaptive else STRIDED_TAP))
+            if spec.adaptive:
+                return Work(8, TAP * elements)
+            lines = 0 if spec.channels_last else elements / shape[-1] / math.prod(spec.stride[:-1])
+            return Work(8, TAP * counts.elements_written * math.prod(spec.size) + LINE * lines)
         case GroupNorm():
             return Work(9, counts.flops, overlap=IN_PHASES)
         case Reduce():
