@@ -64,10 +64,15 @@ class AppliedModel:
     def release(self) -> None:
         """Frees the copies and the scratch memory. A forward that is running keeps what it uses until it ends."""
         with self.lock:
-            for region in self.regions:
-                region.state = region.idling = None
+            self.unbind()
             self.owner.clear()
             self.scratch.clear()
+
+    def unbind(self) -> None:
+        """Make each region evaluate its guards and bind its weights again."""
+        with self.lock:
+            for region in self.regions:
+                region.state = region.idling = None
 
     def warn_once(self, message: str) -> None:
         if not self.has_warned:

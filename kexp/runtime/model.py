@@ -20,7 +20,7 @@ from kexp.runtime.forking import without_thread_pool
 from kexp.runtime.forwards import Forwards
 from kexp.runtime.guards.snapshot import first_failure
 from kexp.runtime.kernel import import_entry
-from kexp.runtime.offload import offloaded
+from kexp.runtime.offload import offload
 from kexp.runtime.override import Override, can_override, is_overridden
 from kexp.runtime.structure import find_parts, is_inside, models_in
 
@@ -102,12 +102,11 @@ class Handle(AbstractContextManager["Handle"]):
         They stay usable, and are read back where a fallback or an embedding needs them. Call it before serving.
         """
         self.warm()
-        modules = (region.module for region in self._shared.regions)
-        weights = {weight: None for module in modules for weight in module.parameters()}
-        copied = [weight for weight in weights if packed.report([weight]).copies]
-        self._shared.release()
-        with offloaded(copied, folder):
-            self.warm()
+        modules = {inner: None for region in self._shared.regions for inner in region.module.modules()}
+        weights = {weight: None for module in modules for weight in module.parameters(recurse=False)}
+        tables = [module.weight for module in modules if isinstance(module, nn.Embedding)]
+        self._shared.unbind()  # the guards hold the old storages
+        offload([weight for weight in weights if packed.report([weight]).copies], tables, folder, self.warm)
 
     def refresh(self) -> None:
         """Drop the packed copies. Call it after a sparse edit that bypasses the version counter, as `.data` does."""

@@ -1,44 +1,62 @@
 """Moves weights to a mapped file, so that they take memory only where they are read."""
 
-import contextlib
 import ctypes
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import IO
 
 import torch
 
+from kexp.runtime import packed
 from kexp.runtime.flat import advise
 
 PAGE_OUT = 21  # Linux's MADV_PAGEOUT, which loses no data
 
 
-@contextlib.contextmanager
-def offloaded(weights: Sequence[torch.Tensor], folder: str | os.PathLike[str]) -> Iterator[None]:
-    """The pages that the block reads are given back at its end, so it must not write to the weights.
+def offload(
+    weights: Sequence[torch.Tensor],
+    tables: Sequence[torch.Tensor],
+    folder: str | os.PathLike[str],
+    check_guards: Callable[[], None],
+) -> None:
+    """Move those of `weights` that can, and keep their packed copies. `tables` are read a row at a time.
 
-    The mapping is private: a later write makes a page ordinary memory again, and no other process sees it.
+    A fault maps all the cached pages around it, and the guards read samples of each weight on every call. So the file
+    leaves the page cache, and those samples come back with no read-ahead.
     """
-    movable, starts = list(filter(_is_movable, weights)), []
-    if not movable:
-        yield
-        return
+    if not (movable := list(filter(_is_movable, weights))):
+        return check_guards()
     with tempfile.TemporaryFile(dir=folder) as file:
-        for weight in movable:
-            starts.append(file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR))
-            file.write((ctypes.c_char * weight.nbytes).from_address(weight.data_ptr()))
-        file.flush()
-        mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE)
+        with packed.kept_through_a_move(weights):
+            mapping = _move(movable, file)
+        mapping.madvise(mmap.MADV_DONTNEED)
+        if hasattr(os, "posix_fadvise"):
+            os.fdatasync(file.fileno())  # a page stays in the cache until it has been written
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    mapping.madvise(mmap.MADV_RANDOM)
+    check_guards()
+    for weight in set(movable).difference(tables):  # a fallback reads all of it
+        advise(weight.data_ptr(), weight.nbytes, mmap.MADV_NORMAL)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what was freed
+        trim(0)
+
+
+def _move(weights: Sequence[torch.Tensor], file: IO[bytes]) -> mmap.mmap:
+    """The mapping is private: a later write makes a page ordinary memory again, and no other process sees it."""
+    starts = []
+    for weight in weights:
+        starts.append(file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR))
+        file.write((ctypes.c_char * weight.nbytes).from_address(weight.data_ptr()))
+    file.flush()
+    mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE)
     with torch.inference_mode(False):
-        for weight, start in zip(movable, starts, strict=True):
+        for weight, start in zip(weights, starts, strict=True):
             values = torch.frombuffer(mapping, dtype=weight.dtype, count=weight.numel(), offset=start)
             advise(weight.data_ptr(), weight.nbytes, PAGE_OUT)  # it may lie in a checkpoint that stays mapped
             weight.data = values.view(weight.shape)
-    yield
-    mapping.madvise(mmap.MADV_DONTNEED)
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what was freed
-        trim(0)
+    return mapping
 
 
 def _is_movable(weight: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ import itertools
 import sys
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -168,6 +168,22 @@ def refresh(weights: Iterable[torch.Tensor]) -> None:
     for weight in weights:
         for key in _keys_on(weight):
             _drop(key)
+
+
+@contextlib.contextmanager
+def kept_through_a_move(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """The block gives weights other memory with the same values, and their copies are not made again."""
+    known = {id(vars(weight)): weight for weight in weights}
+    found = [(key, copy, [known.get(one) for one in key[2:]]) for key, copy in _copies.copy().items()]
+    kept = [(key, copy, sources) for key, copy, sources in found if _is_current(copy, sources)]
+    yield
+    for key, copy, sources in kept:
+        _make(key, sources, lambda *_, data=copy.data: data).elapsed_ns = copy.elapsed_ns  # type: ignore[arg-type]
+
+
+def _is_current(copy: Copy, sources: Sequence[Any]) -> bool:
+    is_known = all(source is not None for source in sources)
+    return is_known and copy.stamps == list(map(_stamp, sources)) and b"".join(copy.lines) == copy.sampled
 
 
 def exempt(weights: Iterable[torch.Tensor]) -> None:
