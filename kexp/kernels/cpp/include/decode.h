@@ -27,13 +27,34 @@ struct Query {
     float* sums;
     vec peak, total;
 
-    void attend(const Attention<T>& a, int64_t key, int64_t end) {
+    // Keys of the next block. The queries that share a block each fetch a share of the next, between their arithmetic.
+    struct Ahead {
+        int64_t first, count;
+
+        // The part that goes with the vector of scores at `place`.
+        KEXP_INLINE void fetch(const T* tokens, int64_t stride, int64_t size, int place) const {
+            for (int64_t i = count * place / KEY_BLOCK; i < count * (place + LANES) / KEY_BLOCK; i++)
+                for (int64_t d = 0; d < size; d += CACHE_LINE / sizeof(T))
+                    __builtin_prefetch(tokens + (first + i) * stride + d, 0, 2);
+        }
+    };
+
+    // Touches the first pages of the keys and values, so that their addresses are translated together.
+    void start(const Attention<T>& a, int64_t begin, int64_t end) const {
+        for (int64_t key = begin; key < least(end, begin + 4 * KEY_BLOCK); key += KEY_BLOCK / 4) {
+            __builtin_prefetch(head.k + key * a.k.token, 0, 2);
+            __builtin_prefetch(head.v + key * a.v.token, 0, 2);
+        }
+    }
+
+    void attend(const Attention<T>& a, int64_t key, int64_t end, Ahead ahead) {
         const int keys = least(KEY_BLOCK, (a.is_causal ? least(end, index + 1) : end) - key);
         if (keys <= 0) return;
         alignas(CACHE_LINE) float weights[KEY_BLOCK];
         vec largest = peak;
         for (int i = 0; i < keys; i += LANES) {
             const int count = least(keys - i, LANES);
+            ahead.fetch(head.k, a.k.token, a.size, i);
             const vec score = first_lanes(dots(a, key + i, count) * a.scale + bias(a, key + i, count), count, -INF);
             store(weights + i, score);
             largest = maximum(largest, score);
@@ -44,6 +65,7 @@ struct Query {
         for (int i = 0; i < keys; i += LANES) {
             const vec weight = softmax_weight(load(weights + i) - shift);
             store(weights + i, weight);
+            ahead.fetch(head.v, a.v.token, a.value_size, i);
             sum += weight;
         }
         peak = largest, total = total * decay + sum;
@@ -105,8 +127,19 @@ struct Query {
 template <class T>
 Split decode_split(const Attention<T>& a, int64_t available) {
     constexpr int READ_COST = 4;  // of a vector from memory, in multiply-adds
+    constexpr int LONG = 160;     // keys in a part whose balance gains more than its merge costs
     const int64_t rows = a.batch * a.heads * a.queries, keys = a.is_causal ? least(a.keys, a.queries) : a.keys;
-    return Split(rows, keys, READ_COST * rows * keys * pieces(a.size + a.value_size, LANES), available);
+    Split split(rows, keys, READ_COST * rows * keys * pieces(a.size + a.value_size, LANES), available);
+    // If a few heads of keys do not divide among the threads, two threads read the same one. So cut them into parts that do.
+    const int64_t key_heads = a.batch * a.heads / a.group;
+    int64_t parts = 1;
+    while (key_heads * parts % split.threads) parts++;
+    const bool are_few = key_heads < 4 * split.threads && rows <= MAX_THREADS / 2;
+    if (split.parts == 1 && parts > 1 && are_few && keys >= parts * LONG) {
+        split.length = round_up(pieces(keys, parts), 16);
+        split.parts = pieces(keys, split.length);
+    }
+    return split;
 }
 
 template <class T>
@@ -126,8 +159,14 @@ void decode(const Attention<T>& a, int64_t available) {
             for (int64_t i = 0, row = first_row; i < count; i++, row++)
                 together[i] = {a.head(row / a.queries), row % a.queries, sums.data + i * width, splat(-INF), vec{}};
             const int64_t begin = part * split.length, end = least(begin + split.length, a.keys);
-            for (int64_t key = begin; key < end; key += Query<T>::KEY_BLOCK)
-                for (int i = 0; i < count; i++) together[i].attend(a, key, end);
+            together[0].start(a, begin, end);
+            for (int64_t key = begin; key < end; key += Query<T>::KEY_BLOCK) {
+                const int64_t next = key + Query<T>::KEY_BLOCK, coming = most(0, least(Query<T>::KEY_BLOCK, end - next));
+                for (int i = 0; i < count; i++) {
+                    const int64_t first = coming * i / count;
+                    together[i].attend(a, key, end, {next + first, coming * (i + 1) / count - first});
+                }
+            }
             for (int i = 0; i < count; i++) {
                 Query<T>& query = together[i];
                 if (softmax.join(first_row + i, part, 1, &query.peak, &query.total, query.sums)) query.store_result(a);

@@ -169,3 +169,12 @@ def test_callers_on_several_threads_each_have_their_own_barrier_and_partial_sums
     with ThreadPoolExecutor(3) as pool:
         got = torch.stack(list(pool.map(both, rows)))
     assert_close(got, rows.softmax(-1) @ weight.T, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("threads", "keys"), [(2, 319), (2, 321), (4, 777)])
+def test_decoding_with_heads_that_do_not_divide_among_the_threads(threads, keys, kernel_for):
+    q, k, v = torch.randn(1, 9, 1, 64), torch.randn(1, 3, keys, 64), torch.randn(1, 3, keys, 64)
+    mask = (torch.arange(keys) > keys // 2 + 20).view(1, keys)
+    for one in (None, mask):
+        got = on_threads(threads, kernel_for("attention"), q, k, v, one, False, None)
+        assert_close(got, attention(q, k, v, one, False, None))
