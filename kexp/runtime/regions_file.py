@@ -66,7 +66,7 @@ def with_modules(attr_path: Any, rename: Callable[[str], str]) -> Any:
         return attr_path
     if len(attr_path) == 3 and attr_path[0] == "class" and all(isinstance(part, str) for part in attr_path):
         return "class", rename(attr_path[1]), attr_path[2]
-    return tuple([with_modules(part, rename) for part in attr_path])
+    return tuple([part if type(part) is str else with_modules(part, rename) for part in attr_path])
 
 
 def bound_with_modules(bound: Sequence[Any], rename: Callable[[str], str]) -> list[tuple[str, Any]]:

@@ -96,12 +96,13 @@ class _Finder:
         self._twins = Twins()
         self._recording: Recording | None = None
         self._surrounded = False
+        self._is_repeat = False  # the running call of an outer module took a path that was traced before
 
     def listener(self, path: str, module: nn.Module) -> Callable[..., Any]:
         names = parameters(module)
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            recording, surrounded = self._recording, self._surrounded
+            recording, surrounded, is_repeat = self._recording, self._surrounded, self._is_repeat
             if recording is not None:
                 site, recording.site = recording.site, attr_path_of(path)
             elif self.nested or not surrounded:
@@ -109,7 +110,7 @@ class _Finder:
             try:
                 return type(module).forward(module, *args, **kwargs)
             finally:
-                self._surrounded = surrounded
+                self._surrounded, self._is_repeat = surrounded, is_repeat
                 if recording is not None:
                     recording.site = site
 
@@ -136,6 +137,8 @@ class _Finder:
                 kind.example.repeats += 1
             return kind.traced
         kind.tries -= 1
+        if self._is_repeat and kind.traced:
+            return True
         is_shared = self._surrounded and not stateful  # an example keeps its own tensors and sites
         twin = self._twins.find(module, args, kwargs) if is_shared else None
         try:
@@ -152,6 +155,7 @@ class _Finder:
             self.examples.append(example := Example(self.call, path, traced))
             kind.example = example
         is_new = self._keep(region, traced, is_example=not self._surrounded)
+        self._is_repeat = not is_new
         if is_new and module is self.model and is_decorated(module) and not stateful:
             with contextlib.suppress(Untraceable):
                 self._keep(region, self._trace(path, module, *_respelled(names, args, kwargs)), is_example=False)
