@@ -24,7 +24,7 @@ from kexp.errors import KexpError
 from kexp.kernels.cpp.sources import HERE
 from kexp.kernels.spec import Attention, Gemm, RowOp
 from kexp.records import Candidate
-from kexp.runtime import precision, sequence
+from kexp.runtime import precision, sequence, shortcuts
 from kexp.runtime.guards import spans
 from kexp.runtime.regions_file import REGIONS
 from kexp.search.bundling import write_kernel, write_manifest
@@ -36,7 +36,7 @@ REWRITES = (
 PATTERNS = {"find_rope": find_rope, "find_attention": find_attention, "share_heads": share_heads}  # in this order
 MIN_PLAIN_STEPS = 24  # a region with no kernel saves only module-call overhead, which must outweigh its guards
 HOST = HERE / "include/host.h"
-RUNTIME_FILES = (spans.FILE, sequence.FILE)  # the C++ that the runtime calls besides the kernels
+RUNTIME_FILES = (spans.FILE, shortcuts.FILE, sequence.FILE)  # the C++ that the runtime calls besides the kernels
 
 ENTRY = '''"""Applies this folder's flat forwards to a model. regions.json says which runs for which module."""
 
@@ -94,7 +94,7 @@ def generate(
                 files |= forward.kernel_files
     sources = {file: text for text, file in plan.files.items()} | kernels.sources()
     if any(file.endswith(".cpp") for file in files):
-        files.add(spans.FILE)
+        files |= {spans.FILE, shortcuts.FILE}
         sources["kernels/host.h"] = HOST.read_text()
     sources |= {file: (HERE / "templates" / Path(file).name).read_text() for file in RUNTIME_FILES if file in files}
     sources |= {"kernel.py": ENTRY, REGIONS: plan.text(found.structure, sorted(files))}

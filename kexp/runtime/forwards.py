@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kexp.runtime import shortcuts
 from kexp.runtime.flat import Declined, fits, is_plain
 from kexp.runtime.guards.describe import describe
 
@@ -23,15 +24,17 @@ _ARGUMENT = re.compile(r"arguments\['([^']*)'\]")
 class Forwards:
     """Reads all the files now, since the folder may be deleted later, and compiles each on first use."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kernels: Mapping[str, Any]) -> None:
         paths = folder.glob("forwards/*.py")
         self._lines = {f"forwards/{path.name}": path.read_text(encoding="utf-8").split("\n") for path in paths}
-        self._folder, self._namespaces = folder, dict[str, dict[str, Any]]()
+        self._folder, self._kernels, self._namespaces = folder, kernels, dict[str, dict[str, Any]]()
 
     def function(self, file: str, name: str = "forward") -> Callable[..., Any]:
         if file not in self._namespaces:
             text, names = "\n".join(map(_reporting, self._lines[file], range(len(self._lines[file])))), dict[str, Any]()
             exec(compile(text, self._folder / file, "exec"), names)
+            if library := self._kernels.get(shortcuts.FILE):
+                names |= shortcuts.in_c(library)
             self._namespaces[file] = names
         return self._namespaces[file][name]
 

@@ -155,7 +155,8 @@ def install(model: Any, folder: Path, pack: bool = True) -> Handle:
     matches = find_parts(traced, models, str(folder))
     if any(is_overridden(module) for match in matches for module in match.pairs[0].module.modules()):
         raise BundleError("A bundle is applied to this model already; call undo() on its handle first.")
-    shared = AppliedModel({}, Forwards(folder), packed.Owner(pack))
+    kernels: dict[str, Any] = {}
+    shared = AppliedModel(kernels, Forwards(folder, kernels), packed.Owner(pack))
     for file in kernel_files:
         try:
             shared.kernels[file] = native.load(folder / file) if file.endswith(".cpp") else import_entry(folder, file)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import mmap
 import pickle
 
@@ -12,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from kexp import compiler
-from kexp.runtime import apply, kv_cache
+from kexp.runtime import apply, flat, kv_cache
 
 LONG = kv_cache.MIN_BYTES // (2 * 2 * 8 * 4) + 10  # tokens
 
@@ -121,11 +122,40 @@ KEEPERS = {  # each takes hold of a cache's keys, and returns a function that re
 }
 
 
+def after_steps(model, count):
+    """The first step copies the cache, the second appends in Python, and later ones in C."""
+    cache = Cache(LONG)
+    for _ in range(count):
+        step(model, cache)
+    return cache
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_usual_step_checks_and_grows_the_cache_in_c(model, monkeypatch, mode):
+    with mode():
+        cache = after_steps(model, 2)
+        monkeypatch.setattr(flat, "is_plain", None)
+        monkeypatch.setattr(kv_cache, "_holders", None)
+        for _ in range(3):
+            step(model, cache)
+    assert cache.keys.shape[2] == LONG + 5
+
+
+@pytest.mark.parametrize("modes", list(itertools.permutations([torch.no_grad, torch.inference_mode])))
+def test_a_grown_cache_is_an_inference_tensor_only_in_inference_mode(model, modes):
+    with modes[0]():
+        cache = after_steps(model, 3)
+    with modes[1]():
+        step(model, cache)
+    assert cache.keys.is_inference() is (modes[1] is torch.inference_mode)
+
+
+@pytest.mark.parametrize("earlier", [1, 3])
 @pytest.mark.parametrize("name", KEEPERS)
-def test_what_the_caller_kept_does_not_see_later_steps_or_edits(model, name):
+def test_what_the_caller_kept_does_not_see_later_steps_or_edits(model, name, earlier):
     seen = []
     for one in (model, Attention()):
-        step(one, cache := Cache(LONG))
+        cache = after_steps(one, earlier)
         read = KEEPERS[name](cache)
         step(one, cache, 1)
         cache.keys.add_(1)
@@ -134,7 +164,7 @@ def test_what_the_caller_kept_does_not_see_later_steps_or_edits(model, name):
 
 
 def test_memory_that_another_process_may_see_is_not_appended_to(model):
-    step(model, cache := Cache(LONG))
+    cache = after_steps(model, 3)
     shared = cache.keys.share_memory_().data_ptr()
     step(model, cache)
     assert address(cache) != shared and not cache.keys.is_shared()
@@ -171,7 +201,7 @@ def saved(cache):
 def test_two_continuations_of_one_cache_stay_apart(model, fork, keeps_first):
     seen = []
     for one in (model, Attention()):
-        step(one, cache := Cache(LONG))
+        cache = after_steps(one, 3)
         caches = [cache, fork(cache)][not keeps_first :]
         del cache
         results = [step(one, caches[seed % len(caches)], seed) for seed in range(1, 6)]

@@ -192,7 +192,7 @@ class Values:
         args = (self.variable(holder), key, self.variable(old), new.shape[2])
         grown = Call(f"grown({step.detail}, {{}}, sys.getrefcount({{}}), {{}})", args)
         self.schedule.add(schedule.Assign(tensor, grown, is_light=True))
-        self.schedule.add(schedule.Assign(head_stride, Call("{}.stride(1)", (tensor,)), is_light=True))
+        self.schedule.add(schedule.Assign(head_stride, Call("{}.stride()[1]", (tensor,)), is_light=True))
         self._read_address(tensor)
         self._variables[step], self._layouts[step] = tensor, Layout(tensor, (heads * head_stride, head_stride, size, 1))
         self._copy_rows(new, *source, self._layouts[step], first=old.shape[2])

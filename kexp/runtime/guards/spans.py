@@ -44,12 +44,7 @@ def words_at(address: int, nbytes: int) -> list[int]:
     return array.array("Q", ctypes.string_at(address, nbytes // WORD * WORD)).tolist()
 
 
-def offset_of(word: int, address: int, nbytes: int) -> int | None:
-    """Find a field by its value, so that no structure's layout is assumed. None unless exactly one word has it."""
-    found = words_at(address, nbytes)
-    return found.index(word) * WORD if found.count(word) == 1 else None
-
-
 def field_of(owner: Any, word: int) -> int | None:
-    """The same in a Python object, whose id is its address."""
-    return offset_of(word, id(owner), type(owner).__basicsize__)
+    """The offset in a Python object of the one word that has this value, if any. So no layout is assumed."""
+    found = words_at(id(owner), type(owner).__basicsize__)
+    return found.index(word) * WORD if found.count(word) == 1 else None

@@ -5,36 +5,44 @@ from typing import NamedTuple
 
 import torch
 
-from kexp.runtime.guards.spans import WORD, Span, field_of, offset_of, words_at
+from kexp.runtime.guards.spans import WORD, Span, field_of, words_at
 
 INLINE_RANK = 5  # a tensor of a higher rank keeps its sizes and strides elsewhere
-TENSOR_BYTES, STORAGE_BYTES, COUNTER_BYTES = 208, 80, 24  # how far to search a TensorImpl, and what it points to
+TENSOR_BYTES, STORAGE_BYTES, COUNTER_BYTES = 208, 96, 24  # how far to search a TensorImpl, and what it points to
 
 
-class _Offsets(NamedTuple):
+class Offsets(NamedTuple):
+    """In bytes. shortcuts.cpp has the same structure."""
+
     cls: int  # in the Python object
     tensor: int
-    first: int  # in the TensorImpl: its storage. Its sizes, strides, dtype and device come before `last`
-    counter: int
-    last: int  # its dispatch keys
+    storage: int  # in the TensorImpl, after its reference counts
+    counter: int  # of versions. Autograd's and other rare data lie between the storage and this
+    rank: int
+    sizes: int
+    strides: int
+    start: int  # its storage offset
+    dtype: int  # in the low 16 bits
+    keys: int  # its dispatch keys, which come last
     version: int  # in the version counter
-    data: int  # in the StorageImpl
+    data: int  # in the StorageImpl, after its reference counts. Its deleter follows
     nbytes: int
+    python: int  # the storage's Python object
 
 
 def has_fields(tensor: torch.Tensor) -> bool:
     """Whether `spans_of` would find them all."""
-    return _offsets() is not None and tensor.dim() <= INLINE_RANK
+    return offsets() is not None and tensor.dim() <= INLINE_RANK
 
 
 def spans_of(tensor: torch.Tensor) -> list[Span]:
     """Each is valid while the earlier ones are unchanged."""
-    at = _offsets()
+    at = offsets()
     assert at is not None
     found = [
         (id(tensor) + at.cls, WORD),
         (id(tensor) + at.tensor, WORD),
-        (tensor._cdata + at.first, at.last + WORD - at.first),
+        (tensor._cdata + at.storage, at.keys + WORD - at.storage),
         (tensor.untyped_storage()._cdata + at.data, at.nbytes + 2 * WORD - at.data),  # with the flags after its size
     ]
     if not tensor.is_inference():
@@ -44,7 +52,7 @@ def spans_of(tensor: torch.Tensor) -> list[Span]:
 
 
 @functools.cache
-def _offsets() -> _Offsets | None:
+def offsets() -> Offsets | None:
     """Found in a tensor whose fields all have values of their own. None if this torch is laid out another way."""
     shape, strides, start, version = (2, 3, 7, 11, 13), (30011, 9001, 1201, 101, 4), 17, 19
     with torch.inference_mode(False):
@@ -54,26 +62,19 @@ def _offsets() -> _Offsets | None:
             torch.autograd.graph.increment_version(probe)
     storage = probe.untyped_storage()
     own, twins, others = (words_at(x._cdata, TENSOR_BYTES) for x in (probe, twin, other))
+    held = words_at(storage._cdata, STORAGE_BYTES)
     try:
-        first = own.index(storage._cdata)
-        last = own.index(torch._C._dispatch_keys(probe).raw_repr(), first)
-        before_sizes = range(first, own.index(shape[0], first))  # some later words have bits that nothing sets
-        [counter] = [place for place in before_sizes if twins[place] == own[place] != others[place]]
+        first, sizes = own.index(storage._cdata), own.index(shape[0], own.index(storage._cdata))
+        [counter] = [place for place in range(first, sizes) if twins[place] == own[place] != others[place]]
+        after = own[sizes - 1 : sizes + 12]  # the dtype follows
+        keys = own.index(torch._C._dispatch_keys(probe).raw_repr(), sizes + 13)
+        counts = [word & 0xFFFFFFFF for word in words_at(own[counter], COUNTER_BYTES)]  # it has 32 bits
+        in_storage = [held.index(word) for word in (storage.data_ptr(), storage.nbytes(), id(storage))]
+        places = (first, counter, sizes - 1, sizes, sizes + 5, sizes + 10, sizes + 12, keys, counts.index(version))
     except (ValueError, AttributeError):
         return None
-    if not {*shape, *strides, start} <= set(own[first:last]):
+    cls, tensor = field_of(probe, id(torch.Tensor)), field_of(probe, probe._cdata)
+    is_usual = after == [len(shape), *shape, *strides, start, probe.numel()] and in_storage == sorted(in_storage)
+    if not is_usual or cls is None or tensor is None:
         return None
-    counts = [word & 0xFFFFFFFF for word in words_at(own[counter], COUNTER_BYTES)]  # it has 32 bits
-    found = (
-        *(field_of(probe, id(torch.Tensor)), field_of(probe, probe._cdata), first * WORD, counter * WORD, last * WORD),
-        counts.index(version) * WORD if counts.count(version) == 1 else None,
-        _first_offset(storage.data_ptr(), storage._cdata),
-        offset_of(storage.nbytes(), storage._cdata, STORAGE_BYTES),
-    )
-    return None if None in found or found[-2] > found[-1] else _Offsets._make(found)  # type: ignore[operator]
-
-
-def _first_offset(word: int, address: int) -> int | None:
-    """A storage has its address twice: for its data, and then for its deleter."""
-    found = words_at(address, STORAGE_BYTES)
-    return found.index(word) * WORD if word in found else None
+    return Offsets(cls, tensor, *(place * WORD for place in (*places, *in_storage)))
