@@ -175,7 +175,7 @@ def rotate(values: Values, step: Step, file: str, params: Params) -> None:
         by_token = values.schedule.once("{}.transpose(1, 2)", values.variable(x))
         address = values.address(x, values.copied(by_token, x.shape))
         head_stride, token_stride = size, heads * size
-    tables = [values.dense(table, (batch, 1, length, size)) for table in (cos, sin)]
+    tables = [values.broadcast(table, (batch, 1, length, size)) for table in (cos, sin)]
     most = params["threads"]
     threads = values.schedule.once("min({}, {})", most, THREADS, is_size=True) if most else THREADS
     values.call(

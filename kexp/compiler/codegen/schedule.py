@@ -63,6 +63,7 @@ class Allocate:
 class KernelCall:
     function: Var
     args: tuple[Any, ...]
+    may_raise: bool = False  # an exception of its own, which a sequence could not pass on
 
 
 @dataclass(frozen=True)

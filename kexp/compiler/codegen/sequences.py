@@ -15,7 +15,7 @@ def gather(instructions: list[Instruction]) -> list[Instruction]:
     frees: list[Free] = []
     tensors, count = set[Var](), 0
     for instruction in instructions:
-        if isinstance(instruction, KernelCall):
+        if isinstance(instruction, KernelCall) and not instruction.may_raise:
             calls.append(instruction)
             tensors.update(operand.tensor for operand in used(instruction) if isinstance(operand, Address))
             continue

@@ -9,7 +9,8 @@ from kexp.compiler.codegen.schedule import Address
 from kexp.compiler.ir import VIEWS, Dim, Graph, Step, leaves
 from kexp.compiler.layouts import Dims, Layout, as_transposed, dense_strides, is_dense, viewed
 from kexp.compiler.printer import Call, Var, with_variables
-from kexp.compiler.shapes import plain, same_shape
+from kexp.compiler.shapes import equal, plain, same_shape
+from kexp.kernels.spec import RowKernel
 from kexp.runtime import sequence
 from kexp.runtime.guards.paths import AttrPath, path_text
 
@@ -32,6 +33,7 @@ class Values:
         self._variables: dict[Step, Var] = {}
         self._layouts: dict[Step, Layout] = {}
         self._gathered: dict[Step, Layout] = {}  # contiguous copies of views of kernels' results
+        self._broadcast: dict[tuple[Step, Dims], Layout] = {}
         self._addressed: set[Var] = set()
 
     # Values as Python sees them
@@ -153,6 +155,35 @@ class Values:
             self._copy_rows(step, self.address(step, layout), layout.strides, copy)
         return Address(self._gathered[step].base)
 
+    def broadcast(self, step: Step, shape: Dims) -> Address:
+        """Like `dense`, for a small tensor: it is copied even where the sizes turn out equal, but with no torch call."""
+        if same_shape((1,) * (len(shape) - len(step.shape)) + step.shape, shape) or len(step.shape) > len(shape):
+            return self.dense(step, shape)
+        if (step, shape) not in self._broadcast:
+            assert step.dtype is not None
+            address, strides = self.strided(step)
+            self._broadcast[step, shape] = copy = Layout(self.schedule.fresh(), dense_strides(shape))
+            self.schedule.add(schedule.Allocate(copy.base, shape, None, step.dtype))
+            expanded = Step("expand", shape=shape, dtype=step.dtype)
+            self._copy_rows(expanded, address, self.expanded_strides(step.shape, strides, shape), copy)
+        return Address(self._broadcast[step, shape].base)
+
+    def expanded_strides(self, own: Dims, strides: Dims, shape: Dims) -> Dims:
+        """Those of a tensor of the shape `own` once it is expanded to `shape`, with a guard that it can be."""
+        found: list[Any] = [0] * (len(shape) - len(own))
+        for dim, stride, full in zip(own, strides, shape[len(found) :], strict=True):
+            if dim != 1 and not equal(dim, full):  # only the call shows whether it broadcasts
+                self.schedule.require("{} in (1, {})", dim, full)
+                stride = self._symbol("({} > 1) * {}", dim, self.size(stride))
+            found.append(0 if dim == 1 else stride)
+        return tuple(found)
+
+    def _symbol(self, expression: str, *args: Any) -> sympy.Symbol:
+        """A size that is read at run time, and that other sizes can be computed from."""
+        symbol = sympy.Symbol(self.schedule.fresh(is_size=True).name)
+        self.schedule.add(schedule.Assign(symbol, Call(expression, args), is_light=True))
+        return symbol
+
     def strided(self, step: Step) -> tuple[Address, Dims]:
         """An address and strides, the last of which is 1."""
         layout = self.layout(step)
@@ -181,21 +212,48 @@ class Values:
     def function(self, name: str, file: str) -> Var:
         return self.schedule.bind(name, "kernel", {"file": file, "function": name})
 
-    def call(self, function: Var, *arguments: Any) -> None:
+    def call(self, function: Var, *arguments: Any, may_raise: bool = False) -> None:
         args = tuple(self.size(one) if isinstance(one, sympy.Expr) else one for one in arguments)
-        self.schedule.add(schedule.KernelCall(function, args))
+        self.schedule.add(schedule.KernelCall(function, args, may_raise))
 
     def append(self, step: Step) -> None:
         (holder, key, old, new), (_, heads, _, size) = step.args, step.shape
         source = self.strided(new)
-        tensor, head_stride = self.schedule.fresh(), sympy.Symbol(self.schedule.fresh(is_size=True).name)
+        tensor = self.schedule.fresh()
         args = (self.variable(holder), key, self.variable(old), new.shape[2])
         grown = Call(f"grown({step.detail}, {{}}, sys.getrefcount({{}}), {{}})", args)
         self.schedule.add(schedule.Assign(tensor, grown, is_light=True))
-        self.schedule.add(schedule.Assign(head_stride, Call("{}.stride()[1]", (tensor,)), is_light=True))
+        head_stride = self._symbol("{}.stride()[1]", tensor)
         self._read_address(tensor)
         self._variables[step], self._layouts[step] = tensor, Layout(tensor, (heads * head_stride, head_stride, size, 1))
         self._copy_rows(new, *source, self._layouts[step], first=old.shape[2])
+
+    def look_up(self, step: Step) -> None:
+        """An embedding's rows. The table is read where it lies, so an edit of one row needs no `refresh`."""
+        assert step.dtype is not None
+        indices, table = map(self.variable, step.args)
+        strides = tuple(self._symbol("{}.stride()[{}]", indices, axis) for axis in range(len(step.args[0].shape)))
+        step.shape = self._as_read(step)
+        missing = 3 - len(step.shape)
+        strides = self.expanded_strides(step.args[0].shape, strides, step.shape[:-1])
+        self._read_address(indices)
+        self.call(
+            self.schedule.bind("run_look_up", "kernel", {"file": sequence.FILE, "function": "look_up"}),
+            *(self._symbol("{}.data_ptr()", table), *step.args[1].shape),
+            *(*(self._symbol("{}.stride()[{}]", table, axis) for axis in (0, 1)), step.dtype.itemsize),
+            *(Address(indices), *(1,) * missing, *step.shape[:-1], *(0,) * missing, *strides),
+            *(self.allocate(step), THREADS),
+            may_raise=True,
+        )
+
+    def _as_read(self, step: Step) -> Dims:
+        """The shape that its one reader broadcasts it to, as a batch does its positions; or else its own."""
+        match self.users[step]:
+            case [Step(kind="kernel", detail=RowKernel() as spec) as user] if step.strides is None:
+                roles = {role for arg, (role, _) in zip(user.args, spec.formula.operands, strict=True) if arg is step}
+                fits = len(step.shape) <= len(user.shape) <= 3 and equal(step.shape[-1], user.shape[-1])
+                return user.shape if roles == {"element"} and fits else step.shape
+        return step.shape
 
     def _copy_rows(self, step: Step, source: Address, strides: Dims, target: Layout, first: Dim = 0) -> None:
         assert step.dtype is not None

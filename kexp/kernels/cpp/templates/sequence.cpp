@@ -17,13 +17,14 @@ static bool run_sequence(const int64_t* table, int64_t length, int64_t most_argu
 }
 KEXP_EXPORT(run_sequence)
 
+constexpr int64_t BYTES_PER_THREAD = 64 << 10;  // less is copied before another thread has woken
+
 // Copies rows, indexed by three axes, between any two layouts. Strides are in bytes, and `to` is indexed from `first`
 // along the last of the axes, as the end of a KV cache is.
 static void copy_rows(
     const char* from, int64_t from_outer, int64_t from_middle, int64_t from_inner,
     char* to, int64_t to_outer, int64_t to_middle, int64_t first,
     int64_t outer, int64_t middle, int64_t inner, int64_t row_bytes, int64_t threads) {
-    constexpr int64_t BYTES_PER_THREAD = 64 << 10;  // less is copied before another thread has woken
     const int64_t rows = outer * middle * inner, useful = rows * row_bytes / BYTES_PER_THREAD;
     kexp::parallel(useful < threads ? useful : threads, [=](int thread, int team) {
         for (int64_t row = rows * thread / team; row < rows * (thread + 1) / team; row++) {
@@ -34,6 +35,47 @@ static void copy_rows(
     });
 }
 KEXP_EXPORT(copy_rows)
+
+// Copies the rows of an embedding table that a matrix of indices names. Strides are in elements.
+// Returns false if an index is out of range.
+static bool look_up(
+    const char* table, int64_t table_rows, int64_t width, int64_t row_stride, int64_t column_stride, int64_t item_bytes,
+    const int64_t* indices, int64_t outer, int64_t inner, int64_t outer_stride, int64_t inner_stride,
+    char* to, int64_t threads) {
+    const int64_t rows = outer * inner, row_bytes = width * item_bytes, useful = rows * row_bytes / BYTES_PER_THREAD;
+    bool are_valid = true;
+    kexp::parallel(useful < threads ? useful : threads, [&](int thread, int team) {
+        for (int64_t row = rows * thread / team; row < rows * (thread + 1) / team; row++) {
+            const int64_t index = indices[row / inner * outer_stride + row % inner * inner_stride];
+            if (index < 0 || index >= table_rows) return __atomic_store_n(&are_valid, false, __ATOMIC_RELAXED);
+            const char* const from = table + index * row_stride * item_bytes;
+            if (column_stride == 1) memcpy(to + row * row_bytes, from, row_bytes);
+            else for (int64_t at = 0; at < row_bytes; at += item_bytes)
+                memcpy(to + row * row_bytes + at, from + at * column_stride, item_bytes);
+        }
+    });
+    return are_valid;
+}
+
+KEXP_WEAK void* PyExc_IndexError;
+KEXP_WEAK void PyErr_SetString(void* type, const char* message);
+
+// As KEXP_EXPORT would offer it to Python, but it raises what torch does. No sequence calls it.
+extern "C" void* kexp_export_look_up() {
+    auto call = [](void* self, void** arguments, intptr_t count) {
+        void* const result = kexp::Export<look_up>::call(self, arguments, count);
+        if (!result) PyErr_SetString(PyExc_IndexError, "index out of range in self");
+        return result;
+    };
+    constexpr int METH_FASTCALL = 0x80;
+    static struct {
+        const char* name;
+        void* (*method)(void*, void**, intptr_t);
+        int flags;
+        const char* doc;
+    } definition = {"look_up", call, METH_FASTCALL, nullptr};
+    return PyCFunction_NewEx(&definition, nullptr, nullptr);
+}
 
 // Each tile goes through a buffer, since rows that lie a power of two apart would evict one another from the cache.
 template <class T>
