@@ -27,7 +27,8 @@ def offload(
     leaves the page cache, and those samples come back with no read-ahead.
     """
     if not (movable := list(filter(_is_movable, weights))):
-        return check_guards()
+        check_guards()
+        return
     with tempfile.TemporaryFile(dir=folder) as file:
         with packed.kept_through_a_move(weights):
             mapping = _move(movable, file)

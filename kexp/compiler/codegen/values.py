@@ -156,7 +156,7 @@ class Values:
         return Address(self._gathered[step].base)
 
     def broadcast(self, step: Step, shape: Dims) -> Address:
-        """Like `dense`, for a small tensor: it is copied even where the sizes turn out equal, but with no torch call."""
+        """Like `dense`, for a small tensor: with no torch call, but a copy even where the sizes turn out equal."""
         if same_shape((1,) * (len(shape) - len(step.shape)) + step.shape, shape) or len(step.shape) > len(shape):
             return self.dense(step, shape)
         if (step, shape) not in self._broadcast:

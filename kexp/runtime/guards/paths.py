@@ -5,6 +5,7 @@ A key is an attribute's name, an index, a dict's key, or a tuple for one of the 
 `("type",), ("definitions", "forward"), 0, ("global", "helpers"), "f"`.
 """
 
+import contextlib
 import functools
 import gc
 import hashlib
@@ -56,10 +57,20 @@ class Values(dict[AttrPath, Any]):
             if key[0] == "is":
                 return owner is self[key[1]]
             if key[0] == "call":
-                return owner(*map(self.argument, key[1]), **{name: self.argument(arg) for name, arg in key[2]})
+                return self._call(owner, key)()
             return STEPS[key[0]](owner, *key[1:])
         except Exception as error:  # a property, a query or an import can run arbitrary code
             return Raised(type(error).__name__)
+
+    def reader(self, owner: Any, key: Key) -> Callable[[], Any]:
+        """Return a function that repeats `member`, with a call's arguments decoded once. It may raise."""
+        if isinstance(key, tuple) and key[0] == "call":
+            with contextlib.suppress(Exception):
+                return self._call(owner, key)
+        return functools.partial(self.member, owner, key)
+
+    def _call(self, owner: Any, key: tuple[Any, ...]) -> Callable[[], Any]:
+        return functools.partial(owner, *map(self.argument, key[1]), **{name: self.argument(x) for name, x in key[2]})
 
     def argument(self, stored: Any) -> Any:
         """Decode a call's argument or a dict's key from its stored form in a path."""

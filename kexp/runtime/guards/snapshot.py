@@ -78,7 +78,8 @@ class Snapshot:
         self._problem, passed = obstacle(module, self._modules[1:]), dict[Any, Any]()
         for guard, value in found:
             if guard.path in queried:
-                self._queries.append((guard, values[guard.path[:-1]], value, guard.failure(value, passed)))
+                read = values.reader(values[guard.path[:-1]], guard.path[-1])
+                self._queries.append((guard, read, value, guard.failure(value, passed)))
             elif not self.failed and (failure := guard.failure(value, passed)):
                 self._problem, self.failed = self._problem or failure, _leading_to(guard.path, guards)
                 _watch_description(self._watch, value)
@@ -88,8 +89,11 @@ class Snapshot:
 
     def problem(self) -> str | None:
         """Re-evaluates the queries on every call, since their results may differ between threads."""
-        for guard, owner, seen, failure in self._queries:
-            value = self._values.member(owner, guard.path[-1])
+        for guard, read, seen, failure in self._queries:
+            try:
+                value = read()
+            except Exception as error:  # a query can run arbitrary code
+                value = Raised(type(error).__name__)
             if value is not seen:
                 failure = guard.failure(value, {})
                 if not (has_no_parts(value) and has_no_parts(seen)):  # only the old value's parts are guarded

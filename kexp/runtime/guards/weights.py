@@ -10,7 +10,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards  # in C++: this does not import Dynamo
 
 from kexp.runtime import packed
-from kexp.runtime.guards.spans import Comparison, Spans, never
+from kexp.runtime.guards.spans import WORD, Comparison, Spans, field_of, never, words
 from kexp.runtime.guards.tensor_fields import has_fields, spans_of
 from kexp.runtime.samples import has_memory
 
@@ -43,13 +43,13 @@ class WeightGuard:
         """Guard these copies of the tensors too."""
         copies = list(dict.fromkeys([*(earlier := self._watched[0]), *more]))
         if len(copies) > len(earlier):
-            self._watched = copies, _same_samples(copies, self._library)  # one store, for thread safety
+            self._watched = copies, _are_current(copies, self._library)  # one store, for thread safety
 
     def changed(self) -> bool:
-        copies, same_samples = self._watched
+        _, are_current = self._watched
         if not self._same_fields() and self._tensors_changed():
             return True
-        return not (all(map(_cached, copies)) and same_samples())  # safe to read only if the stamps match
+        return not are_current()  # the samples are safe to read only if the stamps match
 
     def _tensors_changed(self) -> bool:
         try:
@@ -97,10 +97,11 @@ class WeightGuard:
         return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
-def _same_samples(copies: list[packed.Copy], library: ctypes.CDLL | None) -> Comparison:
-    """Return a test of whether the sampled lines are unchanged. In C it reads no Python object, each a cache miss."""
+def _are_current(copies: list[packed.Copy], library: ctypes.CDLL | None) -> Comparison:
+    """Return a test of whether the copies are cached and their sampled lines unchanged. The caller keeps the copies."""
     lines, sampled = [line for copy in copies for line in copy.lines], b"".join(copy.sampled for copy in copies)
-    if library is None:
-        return lambda: b"".join(lines) == sampled
+    if library is None or (cached_at := field_of(copies[0], id(True))) is None:
+        return lambda: all(map(_cached, copies)) and b"".join(lines) == sampled
+    flags = [(id(copy) + cached_at, WORD) for copy in copies]
     spans = ((ctypes.addressof(ctypes.c_char.from_buffer(line)), len(line)) for line in lines)
-    return Spans(library, spans).holding(sampled)
+    return Spans(library, [*flags, *spans]).holding(words([id(True)] * len(copies)) + sampled)
