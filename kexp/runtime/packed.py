@@ -7,6 +7,7 @@ along with the data, and watches the storage.
 Threads need no lock: at worst two pack the same weight, and each uses its own copy.
 """
 
+import contextlib
 import contextvars
 import itertools
 import sys
