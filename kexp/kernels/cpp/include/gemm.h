@@ -181,7 +181,8 @@ void run_workers(const Given* x, int64_t m, Weight<T> weight, const char* packed
 template <class Given, class T, class Epilogue>
 void product(const Given* x, int64_t m, Weight<T> weight, const char* packed, Blocking blocking, int64_t threads,
              Epilogue epilogue) {
-    if (weight.n == 1 && !packed) return dot_rows(x, m, weight, threads, epilogue);
+    if constexpr (same<Given, T>)  // a weight that x is rounded for is always packed
+        if (weight.n == 1 && !packed) return dot_rows(x, m, weight, threads, epilogue);
     const Plan plan(m, weight, packed, blocking, threads);
     if constexpr (same<T, bfloat16> && HAS_PAIR_DOT) {
         bool faint = false;

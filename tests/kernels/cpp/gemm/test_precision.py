@@ -4,6 +4,7 @@ import torch
 from kexp.kernels import cpp
 from kexp.kernels.formula import Formula, Operation
 from kexp.kernels.spec import Gemm
+from kexp.ops.linear_bfloat16 import linear_bfloat16
 from kexp.ops.linear_int8 import linear_int8
 from kexp.runtime import isa, native, packed
 
@@ -44,6 +45,14 @@ def test_a_result_that_is_stored_in_bfloat16_passes_the_validator(load, validato
     spec = Gemm("float32", 96, 64, True, Formula((("element", "float32"),), steps, ("value1",), 96), "bfloat16")
     trial = validator(spec.workload(37)).validate(load(cpp.default_kernel(spec)))
     assert (trial.status, trial.not_covered) == ("valid", ()), trial.reason
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 300), (70, 45)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_bfloat16_gemm_takes_x_before_or_after_rounding(n, k, dtype, kernel_for):
+    x, weight, *_ = arguments(n=n, k=k)
+    got = kernel_for("linear_bfloat16")(x.to(dtype), weight, None)
+    torch.testing.assert_close(got, linear_bfloat16(x, weight, None), rtol=0, atol=1e-4)
 
 
 def test_a_row_depends_on_no_other_row_and_no_thread_count(kernel_for):
