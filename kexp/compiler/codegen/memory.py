@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 
+import sympy
+
 from kexp.compiler.codegen.schedule import Address, Allocate, Assign, Free, Instruction, defined, used
 from kexp.compiler.ir import Dim
 from kexp.compiler.printer import Call, Var
@@ -34,18 +36,27 @@ def plan_memory(instructions: list[Instruction], reuse_buffers: bool) -> tuple[l
     planned: list[Instruction] = []
     slots: dict[Var, Var] = {}  # a slot's variable holds an address, and its memory outlives the call
     sizes: dict[Var, Dim] = {}  # of each slot, in bytes
-    unused: dict[Dim, list[Var]] = defaultdict(list)  # by size
+    places: dict[Var, int] = {}  # of its assignment in `planned`
+    unused: dict[Dim, list[Var]] = defaultdict(list)  # by unit. The one freed last is the likeliest to be in the cache
     for place, instruction in enumerate(instructions):
         if reuse_buffers and isinstance(instruction, Allocate) and instruction.tensor not in seen_by_torch:
             nbytes = math.prod(instruction.shape) * instruction.dtype.itemsize
-            slot = slots[instruction.tensor] = unused[nbytes].pop() if unused[nbytes] else Var(f"slot{len(sizes)}")
-            if slot not in sizes:
-                planned.append(Assign(slot, Call("scratch.address({}, {})", (len(sizes), nbytes)), is_light=True))
-                sizes[slot] = nbytes
+            count, unit = _in_units(nbytes)
+            slot = slots[instruction.tensor] = unused[unit].pop() if unused[unit] else Var(f"slot{len(sizes)}")
+            if slot not in sizes or count > _in_units(sizes[slot])[0]:
+                sizes[slot], start = nbytes, places.setdefault(slot, len(planned))
+                address = Call("scratch.address({}, {})", (list(sizes).index(slot), nbytes))
+                planned[start : start + 1] = [Assign(slot, address, is_light=True)]
         else:
             planned.append(instruction)
         for slot in (slots[value] for value in dying[place] if value in slots):
-            unused[sizes[slot]].append(slot)
+            unused[_in_units(sizes[slot])[1]].append(slot)
         if (freed := [value for value in dying[place] if value not in slots]) and place < len(instructions) - 1:
             planned.append(Free(tuple(freed)))
     return planned, slots
+
+
+def _in_units(nbytes: Dim) -> tuple[int, Dim]:
+    """A constant factor and the rest. Of two sizes with one unit, the same is the larger in every call."""
+    count, unit = sympy.sympify(nbytes).as_content_primitive()
+    return (count, unit) if count else (0, 0)
