@@ -26,8 +26,8 @@ def configs(spec: Conv, shape: Shape, device: DeviceSpec) -> list[Config]:
     """The likeliest first, then those that change one choice that can matter."""
     own = spec.geometry
     method = "depthwise" if own.is_depthwise else "winograd" if own.suits_winograd else "direct"
-    filters = own.filters if own.is_depthwise else own.filters // own.groups
-    is_narrow = filters % 64 and (filters <= 48 or filters % 48 == 0)
+    filters = own.filters // own.groups
+    is_narrow = not own.is_depthwise and filters % 64 and (filters <= 48 or filters % 48 == 0)
     tile, other_tile = reversed(TILES) if is_narrow else TILES
     changes: list[tuple[bool, dict[str, Any]]] = [
         (True, {}),
