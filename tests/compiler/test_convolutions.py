@@ -189,3 +189,13 @@ def test_a_promoted_kernel_of_another_family_is_called_with_tensors(accelerate):
     handle = accelerate(model, (x,), kernels=lambda _: {spec: aten.baseline(spec.workload(4)) for spec in convs})
     assert_like_eager(model, eager, x)
     assert handle.kernel_calls == {spec.label: 1 for spec in convs}
+
+
+@pytest.mark.full
+def test_layers_of_different_sizes_take_turns_in_two_buffers(accelerate):
+    widths = (3, 4, 9, 16, 6, 2)
+    model = nn.Sequential(*(nn.Conv1d(widths[i], widths[i + 1], 1) for i in range(5))).eval()
+    x = torch.randn(3, 3, 50)
+    wanted, handle = model(x), accelerate(model, (torch.randn(2, 3, 20),))
+    assert_close(model(x), wanted)
+    assert (handle.calls, handle.scratch_bytes) == ({"": 1}, 3 * 50 * (16 + 9) * 4)
