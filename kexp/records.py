@@ -201,7 +201,7 @@ class Ceilings:
     waking_ns: float = 0  # of an empty parallel region on a CPU
     cache_bytes: tuple[int, ...] = ()  # that a CPU's threads have at each level, from L1 on
     # Only where they were measured for one workload, on a CPU:
-    streaming_speedup: float = 1  # of a copy whose stores bypass the caches, over a plain one
+    streaming_speedup: float | None = None  # of a copy whose stores bypass the caches, over a plain one
     function_per_s: dict[str, float] = field(default_factory=dict)  # elements, through its exp, erf and the like
 
 

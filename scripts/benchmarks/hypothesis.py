@@ -6,7 +6,6 @@ from benchmarks.searching import arguments, open_bench, store, workload_of
 from benchmarks.tables import heading, row
 
 from kexp.bench.bench import Bench
-from kexp.gates.statistics import speedup_in_one_sitting
 from kexp.records import Hypothesis, Proposed, Workload
 from kexp.search import context, hypothesis
 from kexp.search.calibration.arms import GENERATED
@@ -18,7 +17,6 @@ from kexp.workflows.session import gate_of
 
 T = TypeVar("T")
 
-REPLICATES = 3
 # Beside each op's own shape: one token, and a short request.
 SMALLER = {
     **dict.fromkeys(("linear", "linear_bfloat16", "linear_int8", "matmul", "gated_mlp"), ("1x1536x576", "16x1536x576")),
@@ -55,8 +53,8 @@ def tested(bench: Bench, workload: Workload, budget: int | None) -> tuple[Hypoth
     candidates = stored(bench, search.propose())
     bench.build(candidates)
     best = stored(bench, search.stages.screen(candidates))
-    replicates = stored(bench, search.stages.measure("report", {"candidate": best, "eager": eager}, REPLICATES))
-    return claim, speedup_in_one_sitting(replicates, "eager").estimate
+    _, speedups = stored(bench, search.stages.report({"candidate": best, "eager": eager}))
+    return claim, speedups["eager"].estimate
 
 
 if __name__ == "__main__":

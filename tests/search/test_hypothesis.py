@@ -60,10 +60,10 @@ def test_the_prediction_is_the_median_of_three_so_one_slow_moment_does_not_set_i
     ("shape", "streaming_speedup", "order"),
     [
         ((1, 64), 1, "aaa"),
-        ((4096, 1024), 0.5, "ttt"),
-        ((4096, 1024), 0.7, "ttsts"),
-        ((4096, 1024), 1.5, "sststt"),
-        ((4096, 1024), 2, "sss"),
+        ((4096, 1024), 0.4, "ttt"),
+        ((4096, 1024), 0.6, "ttsts"),
+        ((4096, 1024), 1.7, "sststt"),
+        ((4096, 1024), 2.5, "sss"),
     ],
 )
 def test_the_measured_costs_decide_which_threads_and_stores_are_tried_first(shape, streaming_speedup, order):

@@ -9,7 +9,7 @@ from kexp.records import Ceilings
 
 # What generated kernels reach. `scripts/benchmark hypothesis` tests these on a machine.
 CALL_COST, TENSOR_COST = 1.5, 0.8  # in eager ops on one element: Python's guards, and allocating the outputs
-MEMORY_SHARE = 0.85  # unless it maps elements in the order of their addresses, as the probes do
+MEMORY_SHARE = 0.75  # unless it maps elements in the order of their addresses, as the probes do
 GEMM_SHARE = 0.8
 VECTOR_SHARE = 0.8
 
@@ -63,7 +63,8 @@ class CostModel:
         rate = bandwidth(ceilings, self.working_set_bytes, self.bytes_written / moved)
         rate *= 1 if self.work.overlap == STREAMED else MEMORY_SHARE
         # The copy ceiling is that of the better kind of store.
-        slowdown = max(1 / ceilings.streaming_speedup if stream else ceilings.streaming_speedup, 1)
+        gain = ceilings.streaming_speedup or 1
+        slowdown = max(1 / gain if stream else gain, 1)
         stores_s = slowdown * 2 * self.bytes_written / bandwidth(ceilings, self.working_set_bytes, 0.5)
         return max((moved + self.work.packed_bytes) / rate, stores_s)
 
