@@ -8,10 +8,14 @@ def duration(time_ns: float) -> str:
     return f"{time_ns / size:.4g} {unit}"
 
 
-def ratio(interval: Interval) -> str:
+def ratio(interval: Interval, disturbance: str | None = None) -> str:
     # A stored result has null for a bound that too few replicates leave open.
     estimate, low, high = ("?" if value is None else f"{value:.2f}" for value in vars(interval).values())
-    return f"{estimate}x [{low}, {high}]"
+    return f"{'doubtful: ' if disturbance else ''}{estimate}x [{low}, {high}]"
+
+
+def doubt(disturbance: str | None) -> str:
+    return f"The reported times are doubtful: {disturbance}." if disturbance else ""
 
 
 def prediction(claim: Hypothesis) -> str:

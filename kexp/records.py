@@ -387,6 +387,7 @@ class ProblemResult:
     time_ns: dict[str, float] = field(default_factory=dict)  # by arm
     run_id: str | None = None  # of its `optimize`, if that finished
     elapsed_s: float = 0.0
+    disturbance: str | None = None  # why its times are doubtful
 
 
 Record = (

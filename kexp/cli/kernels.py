@@ -105,7 +105,7 @@ def _show_arms(result: ShapeResult, best: str) -> None:
     figures += ["saved for backward"] if result.saved_bytes else []
     rows = []
     for arm, time_ns in result.time_ns.items():
-        speedup = ratio(result.speedup[arm]) if result.speedup and arm in result.speedup else ""
+        speedup = ratio(result.speedup[arm], result.disturbance) if result.speedup and arm in result.speedup else ""
         memory = [f"{each[arm] / 2**20:.2f} MiB" for each in (result.peak_bytes, result.saved_bytes) if each]
         reached = [f"{result.ceiling_fraction[arm]:.0%}"] if result.roof else []
         rows.append([best if arm == "candidate" else arm, duration(time_ns), speedup, *reached, *memory])

@@ -122,7 +122,7 @@ def show_result(scenario: Scenario, result: ShapeResult) -> None:
             "kexp" if arm == "candidate" else arm,
             duration(time_ns),
             duration(result.p95_ns[arm]),
-            ratio(result.speedup[arm]) if arm in result.speedup else "",
+            ratio(result.speedup[arm], result.disturbance) if arm in result.speedup else "",
             f"{result.peak_bytes[arm] / 2**20:,.1f} MiB" if arm in result.peak_bytes else "",
         ]
         for arm, time_ns in result.time_ns.items()

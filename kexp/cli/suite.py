@@ -33,7 +33,7 @@ def _show_problems(results: Sequence[ProblemResult], baselines: Sequence[str]) -
     rows = []
     for result in results:
         eager = duration(result.time_ns["eager"]) if result.time_ns else ""
-        speedups = [ratio(result.speedup[name]) if name in result.speedup else "" for name in baselines]
+        speedups = [ratio(each, result.disturbance) if (each := result.speedup.get(name)) else "" for name in baselines]
         family = (result.best or "").partition("/")[0]
         rows.append([result.name, result.status, family, eager, *speedups, f"{result.elapsed_s:.0f}"])
     say()

@@ -29,7 +29,7 @@ from kexp.tracking import Store
 from kexp.tracking.connection import connect, import_mlflow
 from kexp.tracking.failures import Unreachable
 from kexp.tracking.pages import Page, publish
-from kexp.tracking.summary import caveat, outcome
+from kexp.tracking.summary import disturbance, outcome, remarks
 from kexp.tracking.sweep_page import Job, sweep_page, varied_keys
 
 PAGE = "sweep.html"
@@ -75,7 +75,7 @@ class Sweep:
         for job in jobs:
             if job.error:
                 say(f"Job {job.number} failed: {job.error}", style="red")
-            elif job.result and (why := caveat(job.result)):
+            elif job.result and (why := remarks(job.result)):
                 say(f"Job {job.number}: {why}", style="yellow")
         results: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
         for job in jobs:
@@ -135,12 +135,15 @@ def _rows(jobs: Sequence[Job]) -> list[dict[str, Any]]:
         for name in baselines:
             for part, suffix in (("estimate", ""), ("low", "/low"), ("high", "/high")):
                 row[f"speedup/{name}{suffix}"] = (speedup.get(name) or {}).get(part)
-        rows.append(row | {"run_id": (job.result or {}).get("run_id"), "error": job.error})
+        row |= {"run_id": (job.result or {}).get("run_id"), "error": job.error}
+        rows.append(row | {"disturbance": disturbance(job.result or {})})
     return rows
 
 
 def _show_rows(rows: Sequence[dict[str, Any]]) -> None:
-    columns = [name for name in rows[0] if not name.endswith(("/low", "/high")) and name != "error"]
+    columns = [
+        name for name in rows[0] if not name.endswith(("/low", "/high")) and name not in ("error", "disturbance")
+    ]
     headings = [name.replace("speedup/", "over ") for name in columns]
     cells = ([_cell(row, name) for name in columns] for row in rows)
     show_table(headings, cells, text_columns=range(len(columns)), whole=("decision", "run_id"))
@@ -149,5 +152,5 @@ def _show_rows(rows: Sequence[dict[str, Any]]) -> None:
 def _cell(row: dict[str, Any], name: str) -> str:
     value = row[name]
     if isinstance(value, float):
-        return ratio(Interval(value, row[f"{name}/low"], row[f"{name}/high"]))
+        return ratio(Interval(value, row[f"{name}/low"], row[f"{name}/high"]), row["disturbance"])
     return "" if value is None else str(value)[: 8 if name == "run_id" else None]

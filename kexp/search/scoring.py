@@ -20,7 +20,8 @@ def problem_fields(result: Mapping[str, Any]) -> dict[str, Any]:
     if valid:
         best = next((each for each in valid if each["sha256"] == shape["best"]), valid[0])
         speedup = {name: Interval(**bounds) for name, bounds in (shape["speedup"] or {}).items()}
-        return fields | {"best": f"{best['family']}/{best['name']}", "speedup": speedup, "time_ns": shape["time_ns"]}
+        fields |= {"best": f"{best['family']}/{best['name']}", "speedup": speedup}
+        return fields | {"time_ns": shape["time_ns"], "disturbance": shape["disturbance"]}
     if candidates:
         worst = min(candidates, key=lambda each: FAULTS.index(each["status"]))
         return fields | {"status": worst["status"], "reason": f"{worst['name']}: {worst['reason']}"}

@@ -12,6 +12,7 @@ from kexp.bench.bench import Bench, Subject
 from kexp.bench.jobs import Arms
 from kexp.bench.worker import JobFailed
 from kexp.gates import Gate, statistics
+from kexp.notation import doubt
 from kexp.records import (
     Candidate,
     Decided,
@@ -107,7 +108,7 @@ class Stages:
             yield Note(f"The baseline {failed.arm} is left out at {shape_text(self.subject.shape)}, since {failed}")
             return (yield from self.report({name: arms[name] for name in arms if name != failed.arm}, span_s))
         if cause := self.disturbance(replicates):
-            yield Note(f"The reported times are doubtful: {cause}.")
+            yield Note(doubt(cause))
         baselines = [name for name in arms if name != "candidate"]
         return replicates, {name: statistics.speedup_in_one_sitting(replicates, name) for name in baselines}
 

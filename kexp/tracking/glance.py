@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any
 
-from kexp.notation import ratio
 from kexp.tracking.folder import StoredRun
-from kexp.tracking.summary import outcome, speedups
+from kexp.tracking.summary import outcome, over_eager, speedups
 
 GREEN, GREY, AMBER, RED = "#1a9850", "#8793a3", "#f0a020", "#d7191c"
 _FAULTS = ("wrong", "crashed", "timeout", "build_error")  # the worst first
@@ -43,9 +42,8 @@ def edit(result: dict[str, Any]) -> str | None:
 def tags(run: StoredRun) -> dict[str, str]:
     result, word = run.result or {}, run_verdict(run)
     found = {"verdict": word, "mlflow.runColor": colour(word)}
-    if speedup := speedups(result).get("eager"):
-        is_doubtful = any(shape.get("disturbance") for shape in result.get("shapes", []))
-        found["speedup"] = f"doubtful: {ratio(speedup)}" if is_doubtful else ratio(speedup)
+    if speedup := over_eager(result):
+        found["speedup"] = speedup
     if name := edit(result):
         number, _, workload = run.manifest.name.partition(" ")
         found |= {"edit": name, "mlflow.runName": f"{number} {name} {workload}"}

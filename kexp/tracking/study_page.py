@@ -6,14 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from kexp.errors import KexpError
-from kexp.notation import ratio
 from kexp.tracking import glance
 from kexp.tracking.charts import Chart, Point
 from kexp.tracking.folder import StoredRun
 from kexp.tracking.lookup import stored_runs
 from kexp.tracking.pages import Page
 from kexp.tracking.store import Store
-from kexp.tracking.summary import speedups
+from kexp.tracking.summary import over_eager, speedups
 
 _WHY_LIMIT = 240  # characters
 
@@ -36,7 +35,7 @@ def study_page(store: Store, name: str) -> Page:
                 "run": run.manifest.name.partition(" ")[0],
                 "edit": glance.edit(result) or run.params.get("family", ""),
                 "verdict": verdict,
-                "over eager": ratio(speedup) if speedup else "",
+                "over eager": over_eager(result),
                 "charged": str(spent),
                 "why": _why(run, result)[:_WHY_LIMIT],
             }
@@ -58,7 +57,7 @@ def _headline(rows: Sequence[dict[str, str]], spent: int, params: dict[str, str]
     promoted = [row for row in rows if row["verdict"] == "promoted"]
     best = "Nothing has been promoted."
     if promoted:
-        best = "The incumbent is {edit} from run {run}, at {over eager} over eager.".format_map(promoted[-1])
+        best = "The incumbent is {edit} from run {run} ({over eager} over eager).".format_map(promoted[-1])
     failed = sum(glance.colour(row["verdict"]) == glance.RED for row in rows)
     return f"{best} Runs: {len(rows)}, promoted: {len(promoted)}, failed: {failed}. {_alpha_spent(spent, params)}"
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kexp.notation import ratio
+from kexp.notation import doubt, ratio
 from kexp.records import Interval, ShapeResult, shape_text
 from kexp.search.outcome import interval_caveat
 from kexp.tracking import metrics
@@ -18,7 +18,7 @@ def summary(run: StoredRun, records: Sequence[Any]) -> str:
     rows = [_cells(record) for record in records if isinstance(record, ShapeResult)]
     figures = [{"figure": name, "value": f"{value:.4g}"} for name, value in metrics.figures(run.result)][:_FIGURES]
     footer = "The artifact `report.html` has the evidence."
-    return markdown(headline(run), rows or figures, footer, caveat(run.result or {}))
+    return markdown(headline(run), rows or figures, footer, remarks(run.result or {}))
 
 
 def markdown(lead: str, rows: Sequence[Mapping[str, str]], footer: str, remark: str = "") -> str:
@@ -38,8 +38,18 @@ def headline(run: StoredRun) -> str:
     candidates = result.get("candidates", [])
     if candidates and all(each.get("reason") and each["status"] != "valid" for each in candidates):
         return f"{outcome(result).capitalize()}: " + "{name}, {status}: {reason:.300}".format_map(candidates[0])
-    detail = _speedup_text(speedups(result)) or result.get("unreliable")
+    detail = _speedup_text(speedups(result), disturbance(result)) or result.get("unreliable")
     return outcome(result).capitalize() + (f": {detail}" if detail else "")
+
+
+def remarks(result: dict[str, Any]) -> str:
+    """What a reader must know before quoting the result's speedup, or ""."""
+    return f"{doubt(disturbance(result))} {caveat(result)}".strip()
+
+
+def disturbance(result: dict[str, Any]) -> str | None:
+    """Why the times of any of its shapes are doubtful."""
+    return next(filter(None, (shape.get("disturbance") for shape in result.get("shapes", []))), None)
 
 
 def caveat(result: dict[str, Any]) -> str:
@@ -64,8 +74,15 @@ def speedups(result: dict[str, Any]) -> dict[str, Interval]:
     return {name: Interval(**bounds) for name, bounds in (result.get("speedup") or {}).items() if bounds}
 
 
-def _speedup_text(speedup: dict[str, Interval] | None) -> str:
-    return ", ".join(f"{ratio(interval)} over {name}" for name, interval in (speedup or {}).items())
+def over_eager(result: dict[str, Any]) -> str:
+    """The speedup as a table's cell, which is empty if nothing was timed."""
+    speedup = speedups(result).get("eager")
+    return ratio(speedup, disturbance(result)) if speedup else ""
+
+
+def _speedup_text(speedup: dict[str, Interval] | None, disturbance: str | None) -> str:
+    text = ", ".join(f"{ratio(interval)} over {name}" for name, interval in (speedup or {}).items())
+    return f"{text} (doubtful times)" if disturbance else text
 
 
 def _cells(shape: ShapeResult) -> dict[str, str]:
@@ -73,7 +90,7 @@ def _cells(shape: ShapeResult) -> dict[str, str]:
     hypothesis = shape.hypothesis.statement[:300] + held
     why = ". ".join(filter(None, [shape.reason, interval_caveat([shape.decision], shape.speedup)]))
     named = {"shape": shape_text(shape.shape), "decision": shape.decision}
-    return named | {"speedup": _speedup_text(shape.speedup), "why": why, "hypothesis": hypothesis}
+    return named | {"speedup": _speedup_text(shape.speedup, shape.disturbance), "why": why, "hypothesis": hypothesis}
 
 
 def _row(*cells: str) -> str:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kexp.notation import ratio
 from kexp.tracking import glance
 from kexp.tracking.charts import Chart, Point
 from kexp.tracking.pages import Page
-from kexp.tracking.summary import speedups
+from kexp.tracking.summary import over_eager, speedups
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,9 @@ def varied_keys(jobs: Sequence[Job]) -> list[str]:
 def sweep_page(name: str, jobs: Sequence[Job]) -> Page:
     keys, rows = varied_keys(jobs), []
     for job in jobs:
-        speedup = speedups(job.result or {}).get("eager")
         row = {"job": str(job.number), **{key: job.overrides.get(key, "") for key in keys}, "verdict": job.verdict}
         run = job.error or (job.result or {}).get("run_id", "")
-        rows.append(row | {"over eager": ratio(speedup) if speedup else "", "run or error": run})
+        rows.append(row | {"over eager": over_eager(job.result or {}), "run or error": run})
     verdicts = [job.verdict for job in jobs]
     tally = ", ".join(f"{verdicts.count(each)} {each}" for each in dict.fromkeys(verdicts))
     charts = [_chart(jobs, key, keys) for key in keys] if any(row["over eager"] for row in rows) else []

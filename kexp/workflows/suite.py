@@ -183,4 +183,5 @@ def _row(result: ProblemResult, baselines: Sequence[str]) -> dict[str, Any]:
         for part, suffix in (("estimate", ""), ("low", "/low"), ("high", "/high")):
             row[f"speedup/{name}{suffix}"] = getattr(result.speedup.get(name), part, None)
     row |= {f"time_ns/{arm}": result.time_ns.get(arm) for arm in ("candidate", *baselines)}
-    return row | {"elapsed_s": round(result.elapsed_s, 1), "run_id": result.run_id, "reason": result.reason}
+    row |= {"elapsed_s": round(result.elapsed_s, 1), "run_id": result.run_id, "reason": result.reason}
+    return row | {"disturbance": result.disturbance}

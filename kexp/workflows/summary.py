@@ -5,7 +5,7 @@ from statistics import fmean
 
 from kexp.models.precision.mixes import NOT_ACCURATE
 from kexp.models.selection import NOTHING_TO_REPLACE
-from kexp.notation import ratio
+from kexp.notation import doubt, ratio
 from kexp.records import FinalVerdict, MixMeasured, Record, ShapeResult, shape_text
 from kexp.search.outcome import interval_caveat, overall_speedup
 
@@ -14,7 +14,9 @@ MOST_GRAPH_BREAKS = 3
 
 def summary(records: Sequence[Record], graph_breaks: Mapping[str, str]) -> str:
     verdict = _verdict(records, is_traced=not graph_breaks)
-    return f"{verdict} Tracing failed in {_listed(graph_breaks)}." if graph_breaks else verdict
+    doubts = (doubt(record.disturbance) for record in records if isinstance(record, ShapeResult))
+    breaks = f"Tracing failed in {_listed(graph_breaks)}." if graph_breaks else ""
+    return " ".join(filter(None, [verdict, *dict.fromkeys(doubts), breaks]))
 
 
 def _verdict(records: Sequence[Record], is_traced: bool) -> str:

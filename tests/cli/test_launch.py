@@ -38,7 +38,7 @@ def run_optimize(config: OptimizeConfig):
             signal.pause()
     speedup = {"eager": {"estimate": 2.0, "low": 0.9 if config.dtype == "noisy" else 1.5, "high": 2.5}}
     result = {"run_id": "1234", "decision": "promoted", "speedup": speedup, "passed": config.dtype != "wrong"}
-    result["shapes"] = [{"decision": "promoted"}]
+    result["shapes"] = [{"decision": "promoted", "disturbance": "a busy core" if config.dtype == "busy" else None}]
     return result | {"leaked": leaked, "config": config.as_stored(), "given": sorted(config.given)}
 
 launch("optimize", "__main__")
@@ -184,6 +184,16 @@ def test_a_sweep_outlives_its_failing_jobs_and_ends_with_one_table(run, workdir)
 def test_a_sweep_explains_a_promotion_whose_interval_holds_1(run):
     _, output = run("-m", "dtype=float32,noisy")
     assert "Job 1: The interval over eager" in output and "Job 0: The interval" not in output
+
+
+@pytest.mark.full
+def test_a_sweep_marks_a_speedup_from_disturbed_times(run, workdir):
+    _, output = run("-m", "dtype=float32,busy")
+    (folder,) = workdir.glob("mlruns/sweeps/*")
+    assert "Job 1: The reported times are doubtful: a busy core." in output
+    assert output.count("doubtful: 2.00x") == (folder / "sweep.html").read_text().count("doubtful: 2.00x") == 1
+    rows = csv.DictReader((folder / "results.csv").read_text().splitlines())
+    assert [row["disturbance"] for row in rows] == ["", "a busy core"]
 
 
 @pytest.mark.full

@@ -27,3 +27,9 @@ def test_a_problem_with_no_valid_candidate_says_why():
     tried = [{"name": "k.py", "status": status, "reason": status} for status in ("not_covered", "wrong")]
     assert problem_fields(stored | {"candidates": tried}) == {"status": "wrong", "reason": "k.py: wrong", "run_id": "1"}
     assert problem_fields(stored | {"candidates": []})["reason"] == "The cpp family is left out: no kernel"
+
+
+def test_a_problem_keeps_the_reason_why_its_times_are_doubtful():
+    shape = {"decision": "promoted", "reason": "", "best": "a", "speedup": None, "time_ns": {}, "disturbance": "busy"}
+    candidate = {"sha256": "a", "family": "cpp", "name": "k", "status": "valid"}
+    assert problem_fields({"shapes": [shape], "run_id": "1", "candidates": [candidate]})["disturbance"] == "busy"

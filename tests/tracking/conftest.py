@@ -81,9 +81,9 @@ def record_search(search):
 def record_edit(search, markup):
     """A run of a study, on one version of the user's kernel. Without a speedup, the kernel was wrong."""
 
-    def record(store, decision, speedup=None, spent=0):
+    def record(store, decision, speedup=None, spent=0, disturbance=None):
         kernel, shape = Candidate("file", "k.py", {"kernel.py": f"# {decision} {speedup}\n"}), search[-1].shape
-        result = ShapeResult(shape, decision, "by the gate", search[-1].hypothesis)
+        result = ShapeResult(shape, decision, "by the gate", search[-1].hypothesis, disturbance=disturbance)
         if speedup:
             interval = Interval(speedup, speedup - 0.1, speedup + 0.1)
             result = replace(result, best=kernel.sha256, speedup={"eager": interval}, time_ns={"candidate": 1e5})

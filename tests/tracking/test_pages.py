@@ -1,11 +1,10 @@
 import html
-from types import SimpleNamespace
 
 import pytest
 
-from kexp.tracking import glance
 from kexp.tracking.connection import connect
 from kexp.tracking.study_page import study_page
+from kexp.tracking.summary import headline
 from kexp.tracking.sweep_page import Job, sweep_page
 
 
@@ -22,7 +21,7 @@ def test_a_study_has_one_page_and_its_edits_differ_in_name_verdict_and_colour(st
 
     page = study_page(store, "mine")
     assert page.charts[0].lines == {"incumbent": [(0, 2.0), (1, 2.0), (2, 2.0), (3, pytest.approx(3))]}
-    assert "from run 4, at 3.00x" in page.headline and "failed: 1. Alpha spent: 0.0005 of 0.001" in page.headline
+    assert "from run 4 (3.00x" in page.headline and "failed: 1. Alpha spent: 0.0005 of 0.001" in page.headline
     text = (store.root / "studies" / "mine.html").read_text()
     assert markup in html.unescape(text) and "<img src=x" not in text
     [own] = connection.client.search_runs([connection.experiment_id], "tags.command = 'study'")
@@ -30,15 +29,14 @@ def test_a_study_has_one_page_and_its_edits_differ_in_name_verdict_and_colour(st
     assert [file.path for file in connection.client.list_artifacts(own.info.run_id)] == ["mine.html"]
 
 
-@pytest.mark.parametrize(
-    ("disturbance", "shown"), [(None, "2.00x [1.90, 2.10]"), ("busy", "doubtful: 2.00x [1.90, 2.10]")]
-)
-def test_the_table_marks_a_speedup_from_disturbed_times(disturbance, shown):
-    result = {"decision": "promoted", "speedup": {"eager": {"estimate": 2, "low": 1.9, "high": 2.1}}}
-    run = SimpleNamespace(
-        result=result | {"shapes": [{"disturbance": disturbance}]}, manifest=SimpleNamespace(status="FINISHED")
-    )
-    assert glance.tags(run)["speedup"] == shown
+@pytest.mark.parametrize("disturbance", [None, "a busy core"])
+def test_a_speedup_from_disturbed_times_is_marked_wherever_it_is_shown(store, record_edit, disturbance):
+    run = record_edit(store, "promoted", 2.0, disturbance=disturbance)
+    tags, page = run.manifest.tags, study_page(store, "mine")
+    lead, *_, row, _, _ = tags["mlflow.note.content"].splitlines()
+    for text in (tags["speedup"], headline(run), row, page.headline, page.rows[0]["over eager"]):
+        assert "2.00x" in text and ("doubtful" in text) == bool(disturbance)
+    assert ("a busy core" in lead) == bool(disturbance)
 
 
 def test_a_sweep_has_a_chart_along_each_key_that_it_varies(tmp_path):

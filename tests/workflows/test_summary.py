@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from kexp.cli.kernels import show_results
@@ -37,6 +39,14 @@ def test_a_promotion_beside_an_interval_that_holds_1_says_why_wherever_it_is_sho
     stored = " ".join(note.text for note in caveat_notes([result]))
     for text in (of_an_op, capsys.readouterr().out, summary_of(result), stored):
         assert explanation in text if explanation else "gate" not in text
+
+
+def test_a_speedup_from_disturbed_times_is_marked_in_the_tables_and_in_a_models_verdict(capsys):
+    result = replace(measured("promoted", eager=CLEAR), disturbance="a busy core")
+    show_results([Proposed(result.shape, KERNEL), result], {"checked": "the forward pass only"})
+    show_result(Scenario(ModelSpec("tiny", {})), result)
+    assert capsys.readouterr().out.count("doubtful: 1.13x") == 2
+    assert summary_of(result, result).endswith("eager. The reported times are doubtful: a busy core.")
 
 
 def test_an_interval_that_pools_sizes_with_no_gain_says_so():
