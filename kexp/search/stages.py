@@ -12,6 +12,7 @@ from kexp.bench.bench import Bench, Subject
 from kexp.bench.jobs import Arms
 from kexp.bench.worker import JobFailed
 from kexp.gates import Gate, statistics
+from kexp.gates.gate import PATIENCE
 from kexp.notation import doubt
 from kexp.records import (
     Candidate,
@@ -124,25 +125,31 @@ class Stages:
         if not self.subject.is_quick_to_start:
             replicates += yield from self._from_warm_worker(arms, span_s)
             for _ in range(REPORT_WORKERS - 1):
-                replicates += yield from self._from_new_worker(confirmed, 1)
+                replicates += yield from self._from_new_worker(confirmed, 1, replicates)
             return replicates
         for _ in range(REPORT_WORKERS):
             with self.bench.lasting(span_s / REPORT_WORKERS):
                 if confirmed != arms:  # the other baselines take seconds to load
-                    replicates += yield from self.measure("report", arms, REPORTS_PER_WORKER)
-                replicates += yield from self._from_new_worker(confirmed, REPORTS_PER_WORKER)
+                    replicates += yield from self._extending(replicates, arms, REPORTS_PER_WORKER, self._warm(arms))
+                replicates += yield from self._from_new_worker(confirmed, REPORTS_PER_WORKER, replicates)
         return replicates
 
     def _from_warm_worker(self, arms: Arms, span_s: float) -> Steps[list[Replicate]]:
         warm = self._warm(arms, span_s / REPORT_REPLICATES)
-        replicates = yield from self._undisturbed("report", arms, FEWEST_REPLICATES, warm)
+        replicates = yield from self._extending([], arms, FEWEST_REPLICATES, warm)
         if not self.subject.is_slow(replicates[0]):
-            replicates += yield from self._undisturbed("report", arms, REPORT_REPLICATES - FEWEST_REPLICATES, warm)
+            replicates += yield from self._extending(replicates, arms, REPORT_REPLICATES - FEWEST_REPLICATES, warm)
         return replicates
 
-    def _from_new_worker(self, arms: Arms, count: int) -> Steps[list[Replicate]]:
+    def _from_new_worker(self, arms: Arms, count: int, earlier: Sequence[Replicate]) -> Steps[list[Replicate]]:
         with closing(self.bench.replicates(self.subject, arms, self.rng)) as fresh:
-            return (yield from self._undisturbed("report", arms, count, fresh))
+            return (yield from self._extending(earlier, arms, count, fresh))
+
+    def _extending(
+        self, earlier: Sequence[Replicate], arms: Arms, count: int, source: Iterator[Replicate]
+    ) -> Steps[list[Replicate]]:
+        """One disturbed replicate makes a whole report doubtful, so wait as long as the gate would, until it is."""
+        return self._undisturbed("report", arms, count, source, 0 if self.disturbance(earlier) else PATIENCE)
 
     def measure(self, stage: Stage, arms: Arms, count: int) -> Steps[list[Replicate]]:
         return self._undisturbed(stage, arms, count, self._warm(arms))
@@ -153,12 +160,14 @@ class Stages:
                 replicate = self.bench.warm_replicate(self.subject, arms, self.rng.getrandbits(32))
             yield replicate
 
-    def _undisturbed(self, stage: Stage, arms: Arms, count: int, source: Iterator[Replicate]) -> Steps[list[Replicate]]:
+    def _undisturbed(
+        self, stage: Stage, arms: Arms, count: int, source: Iterator[Replicate], patience: int = 0
+    ) -> Steps[list[Replicate]]:
         """Return `count` undisturbed replicates, topped up with disturbed ones if necessary."""
         steady: list[Replicate] = []
         disturbed: list[Replicate] = []
         with self.blame(arms):
-            while len(steady) < count and len(disturbed) < (MAX_MEASUREMENTS - 1) * count:
+            while len(steady) < count and len(disturbed) < max((MAX_MEASUREMENTS - 1) * count, patience):
                 replicate = next(source)
                 (disturbed if self.gate.disturbance(replicate) else steady).append(replicate)
                 yield self._record(stage, arms, replicate)
