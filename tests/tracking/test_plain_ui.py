@@ -31,3 +31,7 @@ def test_no_link_is_made_elsewhere_or_over_a_database(tmp_path):
     (clone / "mlflow.db").write_text("mine")
     run_script(clone, clone)
     assert (clone / "mlflow.db").read_text() == "mine"
+    (clone / "mlflow.db").unlink()
+    (clone / "mlflow.db").symlink_to("unmounted/mine.db")
+    run_script(clone, clone)
+    assert (clone / "mlflow.db").readlink() == Path("unmounted/mine.db")
