@@ -14,6 +14,11 @@ def ratio(interval: Interval, disturbance: str | None = None) -> str:
     return f"{'doubtful: ' if disturbance else ''}{estimate}x [{low}, {high}]"
 
 
+def factor(interval: Interval, disturbance: str | None) -> str:
+    """The estimate alone, for a sentence."""
+    return f"{'a doubtful ' if disturbance else ''}{interval.estimate:.2f}x"
+
+
 def doubt(disturbance: str | None) -> str:
     return f"The reported times are doubtful: {disturbance}." if disturbance else ""
 

@@ -7,7 +7,7 @@ from typing import Any
 from kexp.cli.console import COLOURS, Progress, say, show_all_runs, show_caveat, show_links, show_table
 from kexp.cli.suite import run_suite
 from kexp.errors import KexpError
-from kexp.notation import duration, prediction, ratio
+from kexp.notation import duration, factor, prediction, ratio
 from kexp.records import Proposed, Record, ShapeResult, Trial, shape_text
 from kexp.workflows.check import check, obstacle
 from kexp.workflows.config.schema import CheckConfig, OptimizeConfig
@@ -82,7 +82,8 @@ def show_results(records: Sequence[Record], fields: dict[str, Any]) -> None:
         speed = ""
         if result.best and result.speedup:
             _show_arms(result, labels[result.best])
-            speed = f"{labels[result.best]} runs at {result.speedup['eager'].estimate:.2f}x eager's speed; "
+            over_eager = factor(result.speedup["eager"], result.disturbance)
+            speed = f"{labels[result.best]} runs at {over_eager} eager's speed; "
         if result.packed_bytes:
             size = f"{result.packed_bytes / 2**20:.2f} MiB"
             say(f"It keeps {size} of packed weights, made once in {duration(result.packing_ns)}.")

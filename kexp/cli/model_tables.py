@@ -7,7 +7,7 @@ from kexp.cli.console import say, show_caveat, show_table
 from kexp.models.extraction import Extracted
 from kexp.models.scenario import Scenario
 from kexp.models.selection import Choice
-from kexp.notation import duration, ratio
+from kexp.notation import duration, factor, ratio
 from kexp.records import Hotspot, ShapeResult
 
 MOST_REFUSALS = 5
@@ -128,7 +128,7 @@ def show_result(scenario: Scenario, result: ShapeResult) -> None:
         for arm, time_ns in result.time_ns.items()
     )
     show_table(("arm", "p50", "p95", "speedup over it [95%]", "peak memory"), rows)
-    projected, measured = result.hypothesis.predicted_speedup, result.speedup["eager"].estimate
+    projected, measured = result.hypothesis.predicted_speedup, factor(result.speedup["eager"], result.disturbance)
     projection = f"; projected from the promoted kernels alone, {projected:.2f}x" if projected != 1 else ""
-    say(f"Measured {measured:.2f}x{projection}. {result.decision.capitalize()}: {result.reason}.")
+    say(f"Measured {measured}{projection}. {result.decision.capitalize()}: {result.reason}.")
     show_caveat(result)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kexp.cli.console import COLOURS, Progress, say, show_links, show_table
-from kexp.notation import duration, ratio
+from kexp.notation import duration, factor, ratio
 from kexp.records import ProblemResult
 from kexp.workflows.config.schema import OptimizeConfig
 from kexp.workflows.suite import optimize_suite
@@ -15,7 +15,8 @@ def run_suite(config: OptimizeConfig) -> dict[str, Any]:
 
     def show(event: object) -> None:
         if isinstance(event, ProblemResult):
-            speed = f"{event.best} at {event.speedup['eager'].estimate:.2f}x eager's speed" if event.speedup else ""
+            speedup = event.speedup.get("eager")
+            speed = f"{event.best} at {factor(speedup, event.disturbance)} eager's speed" if speedup else ""
             say(f"  {event.status}: {speed or event.reason}", style=COLOURS.get(event.status, "red"))
         progress.show(event)
 
@@ -46,6 +47,8 @@ def _show_scores(result: dict[str, Any]) -> None:
     for name, shares in result["fast_p"].items():
         untimed = f" ({count} correct, but not timed against it)" if (count := result["untimed"][name]) else ""
         say(f"Against {name}: " + ", ".join(f"fast_{p} {share:.1%}" for p, share in shares.items()) + untimed)
+    if count := result["doubtful"]:
+        say(f"fast_p rests on doubtful times for {count} of them; run it again on a quiet machine.", style="yellow")
     if result["generated"]["count"] < promoted["count"]:
         say("fast_p counts each problem's best candidate of any family; family=cpp or triton scores kexp's own alone.")
     say(

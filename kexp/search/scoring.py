@@ -45,6 +45,7 @@ def scores(results: Sequence[ProblemResult], baselines: Sequence[str]) -> dict[s
         },
         **{name: {"count": count, "share": count / total} for name, count in counts.items()},
         "untimed": {name: sum(bool(each.best) and name not in each.speedup for each in results) for name in baselines},
+        "doubtful": sum(bool(result.disturbance) for result in results),
         "statuses": dict(Counter(result.status for result in results)),
     }
 

@@ -126,7 +126,8 @@ def _outcomes(records: Sequence[Record]) -> dict[str, str]:
         elif isinstance(record, ShapeResult):
             shape = shape_text(record.shape)
             found[f"{shape} decision"] = record.decision
-            found |= {f"{shape} over {name}": ratio(interval) for name, interval in (record.speedup or {}).items()}
+            for name, interval in (record.speedup or {}).items():
+                found[f"{shape} over {name}"] = ratio(interval, record.disturbance)
     return found
 
 

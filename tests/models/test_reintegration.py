@@ -250,3 +250,16 @@ def test_a_baseline_gives_eagers_outputs_and_is_timed(context, name, request):
     assert timing.ModelSubject(scenario, TERMS).prepare(context, baseline(name)) is None
     arms = {"candidate": stored(context, candidate()), "eager": baseline("eager"), name: baseline(name)}
     assert min(timing.ModelSubject(scenario, TERMS).replicate(context, arms, 0, True).timings[name].samples_ns) > 0
+
+
+@pytest.mark.parametrize("disturbances", [(), ("the CPU was throttled",)])
+def test_a_models_disturbed_times_are_marked_and_test_no_hypothesis(reintegrate, monkeypatch, disturbances):
+    steady = ScriptedBench.warm_replicate
+
+    def replicate(bench, subject, arms, seed):
+        is_report = "candidate" in arms and "eager" in arms
+        return dataclasses.replace(steady(bench, subject, arms, seed), disturbances=disturbances if is_report else ())
+
+    monkeypatch.setattr(ScriptedBench, "warm_replicate", replicate)
+    _, _, [result] = reintegrate(lambda name, scenario: 100.0 if name == "eager" else 50.0)
+    assert (result.disturbance, result.held) == ((disturbances[0], None) if disturbances else (None, True))

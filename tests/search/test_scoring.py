@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from kexp.records import Interval, ProblemResult
 from kexp.search.scoring import problem_fields, scores
 
@@ -19,6 +21,7 @@ def test_every_share_is_of_all_the_problems():
     assert found["fast_p"] == {"eager": {"0": 0.5, "1": 0.4, "2": 0.1}, "compile": {"0": 0.5, "1": 0.2, "2": 0.1}}
     assert (found["promoted"], found["generated"]) == ({"count": 3, "share": 0.3}, {"count": 2, "share": 0.2})
     assert found["untimed"] == {"eager": 0, "compile": 1}
+    assert (found["doubtful"], scores([replace(results[0], disturbance="busy"), *results], [])["doubtful"]) == (0, 1)
 
 
 def test_a_problem_with_no_valid_candidate_says_why():

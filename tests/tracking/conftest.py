@@ -86,7 +86,8 @@ def record_edit(search, markup):
         result = ShapeResult(shape, decision, "by the gate", search[-1].hypothesis, disturbance=disturbance)
         if speedup:
             interval = Interval(speedup, speedup - 0.1, speedup + 0.1)
-            result = replace(result, best=kernel.sha256, speedup={"eager": interval}, time_ns={"candidate": 1e5})
+            times_ns = {"candidate": 1e5, "eager": speedup * 1e5}
+            result = replace(result, best=kernel.sha256, speedup={"eager": interval}, time_ns=times_ns)
         trial = Trial(shape, kernel.sha256, "valid" if speedup else "wrong", markup)
         records = [Proposed(shape, kernel), trial, search[6], result]
         params = {"op": "sum", "shape": "8x64", "study": "mine", "gate": "sequential", "gate.alpha": 0.001}

@@ -36,6 +36,7 @@ def test_a_speedup_from_disturbed_times_is_marked_wherever_it_is_shown(store, re
     lead, *_, row, _, _ = tags["mlflow.note.content"].splitlines()
     for text in (tags["speedup"], headline(run), row, page.headline, page.rows[0]["over eager"]):
         assert "2.00x" in text and ("doubtful" in text) == bool(disturbance)
+    assert ("<td>doubtful: 2.00x" in (run.folder / "report.html").read_text()) == bool(disturbance)
     assert ("a busy core" in lead) == bool(disturbance)
 
 

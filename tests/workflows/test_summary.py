@@ -45,7 +45,8 @@ def test_a_speedup_from_disturbed_times_is_marked_in_the_tables_and_in_a_models_
     result = replace(measured("promoted", eager=CLEAR), disturbance="a busy core")
     show_results([Proposed(result.shape, KERNEL), result], {"checked": "the forward pass only"})
     show_result(Scenario(ModelSpec("tiny", {})), result)
-    assert capsys.readouterr().out.count("doubtful: 1.13x") == 2
+    shown = capsys.readouterr().out
+    assert shown.count("doubtful: 1.13x") == shown.count("a doubtful 1.13x") == shown.count("1.13x") / 2 == 2
     assert summary_of(result, result).endswith("eager. The reported times are doubtful: a busy core.")
 
 
