@@ -51,7 +51,7 @@ def profile(
     shrink = min(1, wall_ns / max(sum(times_ns.values()), 1))  # recording slows the calls a little
     times_ns = {label: time_ns * shrink for label, time_ns in times_ns.items()}
     hotspots = [_hotspot(label, passes[-1][label], time_ns, wall_ns, scenario) for label, time_ns in times_ns.items()]
-    if ceilings and not disturbance:
+    if ceilings and not ceilings.contended and not disturbance:
         roofline = _Roofline(ceilings, scenario, model)
         hotspots = [roofline.place(hotspot, passes[-1][hotspot.label], wall_ns) for hotspot in hotspots]
     rest_ns = max(wall_ns - sum(times_ns.values()), 0)

@@ -15,10 +15,9 @@ from kexp.bench.roofline.work import work_of
 from kexp.bench.stability import Disturbed
 from kexp.bench.worker import JobFailed
 from kexp.gates import statistics
-from kexp.gates.gate import disturbance
+from kexp.gates.gate import PATIENCE, disturbance
 from kexp.records import Candidate, Ceilings, Note, Record, Replicate, ShapeResult, Workload, shape_text
 from kexp.search import hypothesis
-from kexp.search.stages import MAX_MEASUREMENTS
 
 LAUNCH_BOUND = 1.2  # wall time over graph time
 PREDICTIONS = 3  # a shared host's speed changes from one tenth of a second to the next
@@ -70,7 +69,7 @@ def steady_times_ns(
 ) -> dict[str, float] | None:
     """Each arm's time in one undisturbed replicate. None also if an arm fails, as a later stage will say."""
     with suppress(JobFailed):
-        for _ in range(MAX_MEASUREMENTS):
+        for _ in range(PATIENCE):
             replicate = bench.warm_replicate(OpSubject(workload), arms, seed)
             if not disturbance(replicate.waiting_share, replicate.disturbances, max_waiting_share):
                 return {arm: statistics.time_ns([replicate], arm) for arm in arms}

@@ -93,11 +93,17 @@ def test_the_trace_is_in_chromes_format(context, tmp_path):
     }
 
 
-def test_a_profile_needs_no_ceilings(context, monkeypatch):
-    def out_of_memory(context, limit):
-        raise torch.OutOfMemoryError
+def out_of_memory(context, limit):
+    raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(profile, "ceilings_of", out_of_memory)
+
+def beside_other_work(context, limit):
+    return Ceilings((1 << 15,), (1e9,), (1e9,), {"float32": 1e9}, 500, "torch", contended=True)
+
+
+@pytest.mark.parametrize("ceilings_of", [out_of_memory, beside_other_work])
+def test_a_profile_needs_no_ceilings_and_quotes_no_disturbed_ones(context, monkeypatch, ceilings_of):
+    monkeypatch.setattr(profile, "ceilings_of", ceilings_of)
     profiled, _ = profile.profile(context, *inputs.resolve(context, [Scenario(TINY, 1, 4)]), 1)
     assert sum(hotspot.share for hotspot in profiled.hotspots) == pytest.approx(1)
     assert len(profiled.hotspots) > 1 and {hotspot.ceiling_fraction for hotspot in profiled.hotspots} == {None}

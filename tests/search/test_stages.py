@@ -8,6 +8,7 @@ import pytest
 from kexp.gates import SequentialGate
 from kexp.gates.gate import PATIENCE
 from kexp.records import Candidate, DeviceSpec, Measured, Note, Replicate, Timing
+from kexp.search.context import steady_times_ns
 from kexp.search.stages import Stages
 
 GATE = SequentialGate(0.01, 0.15, 0.5, alpha=0.001, give_up=0.03, max_replicates=150)
@@ -45,3 +46,8 @@ def test_a_report_outlasts_a_short_burst_wherever_it_falls_and_gives_up_on_a_lon
         assert report(range(start, start + PATIENCE - 1), is_quick_to_start) == (wanted + PATIENCE - 1, False)
     measured, is_doubtful = report(range(1000), is_quick_to_start)
     assert is_doubtful and measured <= 2 * wanted + PATIENCE
+
+
+def test_the_time_behind_a_prediction_outlasts_a_short_burst_too():
+    assert steady_times_ns(BusyBench(range(PATIENCE - 1)), None, ARMS, 0.15) == dict.fromkeys(ARMS, 100)
+    assert steady_times_ns(BusyBench(range(1000)), None, ARMS, 0.15) is None
