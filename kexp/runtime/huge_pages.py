@@ -16,7 +16,7 @@ _unused: list[tuple[weakref.ref[mmap.mmap], int, int]] = []  # chunks, with wher
 def allocate(nbytes: int) -> torch.Tensor:
     """Uninitialised bytes. Threads need no lock, since one that takes a chunk off the list has it alone."""
     if nbytes < SMALLEST or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(nbytes, dtype=torch.uint8)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     if nbytes > LARGEST_SHARING:
         mapping, start, _ = _mapped(nbytes)
     else:

@@ -143,6 +143,24 @@ def test_a_channels_last_model_gives_channels_last_results(side, accelerate):
     assert_like_eager(model, eager, x)
 
 
+class Constant(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image, self.conv = nn.Parameter(torch.randn(1, 3, 7, 6)), nn.Conv2d(3, 5, 3)
+        self.linear = nn.Linear(6, 32)
+
+    def forward(self, x):
+        return self.conv(self.image) + x, self.linear(self.image)
+
+
+def test_a_weight_is_read_both_where_it_is_and_from_a_contiguous_copy(accelerate):
+    model, x = Constant().eval().to(memory_format=torch.channels_last), torch.randn(1, 5, 5, 4)
+    eager = copy.deepcopy(model)
+    handle = accelerate(model, (x,))
+    assert_close(model(x), eager(x))
+    assert handle.calls == {"": 1} and len(handle.kernel_calls) == 2
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 2, 9), (2, 4, 7, 6)])
 def test_an_input_that_does_not_fit_raises_as_in_eager(shape, accelerate):
     model = Net(then(lambda y: y), nn.Conv2d(3, 5, 3, 2))

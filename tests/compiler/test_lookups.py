@@ -51,3 +51,30 @@ def test_an_index_out_of_range_raises_as_in_eager(models, wrong):
         model(IDS.where(IDS != 40, wrong), POSITIONS)
     assert_close(model(IDS, POSITIONS), eager(IDS, POSITIONS))
     assert (handle.calls, handle.fallbacks) == ({"": 1}, {"IndexError in a flat forward": 1})
+
+
+class Shifted(Embeddings):
+    def forward(self, positions, x):
+        looked_up = self.positions(positions)
+        return self.norm(x.roll(1, 0) + looked_up)  # the sizes of a roll are read from its result
+
+
+def test_positions_broadcast_to_a_tensor_that_is_made_after_them(accelerate):
+    eager, x = copy.deepcopy(model := Shifted().eval()), torch.randn(3, 7, 24)
+    handle = accelerate(model, (POSITIONS[0], x))
+    for arguments in ((POSITIONS[0], x), (POSITIONS[0], x[:1]), (POSITIONS[0, :5], x[:2, :5])):
+        assert_close(model(*arguments), eager(*arguments))
+    assert (handle.calls, handle.fallbacks) == ({"": 3}, {})
+
+
+class Placed(Embeddings):
+    def forward(self, positions, x):
+        return self.norm(x + self.positions(positions))
+
+
+def test_positions_broadcast_along_any_axis_that_the_call_shows(accelerate):
+    eager, x = copy.deepcopy(model := Placed().eval()), torch.randn(3, 7, 24)
+    handle = accelerate(model, (POSITIONS, x))
+    for arguments in ((POSITIONS, x), (IDS % 9, x), (POSITIONS[:, 3:4], x), (IDS % 9, x[:1]), (IDS % 9, x[:, :1])):
+        assert_close(model(*arguments), eager(*arguments))
+    assert handle.calls[""] >= 2

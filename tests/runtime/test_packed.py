@@ -96,8 +96,9 @@ def test_inference_tensors_and_exempt_weights_are_not_packed(cache, layer):
 
 @pytest.mark.parametrize("nbytes", [100, 100_000, HUGE_PAGE + 100, 3 * HUGE_PAGE - 100])
 def test_allocated_memory_is_aligned_and_wastes_little(nbytes):
-    block = packed.allocate(nbytes).fill_(1)
-    assert nbytes <= len(block) <= nbytes * 4 / 3
+    with torch.device("meta"):  # a kernel writes to it, whatever the default device
+        block = packed.allocate(nbytes).fill_(1)
+    assert block.is_cpu and nbytes <= len(block) <= nbytes * 4 / 3
     assert block.data_ptr() % 64 == 0
 
 

@@ -147,3 +147,22 @@ def test_a_table_is_empty_until_it_has_an_entry(library):
     assert not tables.holds()
     last.clear()
     assert tables.holds()
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_an_update_of_an_empty_dict_is_seen(library, is_whole):
+    """Python copies the other's table in one step, which torch's count of versions skips from Python 3.12 on."""
+    one, table = Watch(library), {}
+    one.container(table) if is_whole else one.entry(table, "key")
+    one.start()
+    assert not one.changed()
+    table.update({"key": 1})
+    assert one.changed()
+
+
+def test_a_tensor_with_no_version_counter_is_never_read_for_one(library):
+    with torch.inference_mode():
+        weight = nn.Parameter(torch.ones(3), requires_grad=False)
+    guard = WeightGuard([weight], library)
+    weight.data = torch.from_numpy(weight.numpy())  # it is no inference tensor now, and has no counter still
+    assert not guard.changed()

@@ -58,5 +58,4 @@ def plan_memory(instructions: list[Instruction], reuse_buffers: bool) -> tuple[l
 
 def _in_units(nbytes: Dim) -> tuple[int, Dim]:
     """A constant factor and the rest. Of two sizes with one unit, the same is the larger in every call."""
-    count, unit = sympy.sympify(nbytes).as_content_primitive()
-    return (count, unit) if count else (0, 0)
+    return sympy.sympify(nbytes).as_content_primitive()

@@ -141,10 +141,15 @@ class Schedule:
         self.bound: dict[str, tuple[str, Any]] = {}  # by name: what the runtime looks up once for each module
         self._known: dict[str, Var] = {}  # by the text of a call or a binding
         self._guards: set[str] = set()
+        self._names: set[str] = set()  # of the bindings, and of their addresses
         self._numbers = {"n": itertools.count(), "t": itertools.count()}
 
     def add(self, instruction: Instruction) -> None:
         self.instructions.append(instruction)
+
+    def has_sizes(self, shape: Dims) -> bool:
+        """Whether the instructions so far define all that the shape is computed from."""
+        return {operand for one in self.instructions for operand in defined(one)}.issuperset(_operands(shape))
 
     def fresh(self, is_size: bool = False) -> Var:
         prefix = "n" if is_size else "t"
@@ -169,8 +174,9 @@ class Schedule:
             name = re.sub(r"\W+", "_", words, flags=re.ASCII).strip("_")
             if not re.match(r"(self|run|bound)_|[A-Z][a-z]", name) or keyword.iskeyword(name):
                 name = f"bound_{name}"
-            suffix = "_at" if kind == "address" else ""
-            while name + suffix in self.bound:
+            while not self._names.isdisjoint((name, f"{name}_at")):  # a bound tensor's own address may be read later
                 name += "_"
+            self._names |= {name, f"{name}_at"}
+            suffix = "_at" if kind == "address" else ""
             self._known[key], self.bound[name + suffix] = Var(name), (kind, spec)
         return self._known[key]

@@ -252,7 +252,8 @@ class Values:
             case [Step(kind="kernel", detail=RowKernel() as spec) as user] if step.strides is None:
                 roles = {role for arg, (role, _) in zip(user.args, spec.formula.operands, strict=True) if arg is step}
                 fits = len(step.shape) <= len(user.shape) <= 3 and equal(step.shape[-1], user.shape[-1])
-                return user.shape if roles == {"element"} and fits else step.shape
+                if roles == {"element"} and fits and self.schedule.has_sizes(user.shape):
+                    return user.shape
         return step.shape
 
     def _copy_rows(self, step: Step, source: Address, strides: Dims, target: Layout, first: Dim = 0) -> None:

@@ -45,8 +45,8 @@ def spans_of(tensor: torch.Tensor) -> list[Span]:
         (tensor._cdata + at.storage, at.keys + WORD - at.storage),
         (tensor.untyped_storage()._cdata + at.data, at.nbytes + 2 * WORD - at.data),  # with the flags after its size
     ]
-    if not tensor.is_inference():
-        [counter] = words_at(tensor._cdata + at.counter, WORD)
+    [counter] = words_at(tensor._cdata + at.counter, WORD)
+    if counter:  # one that was made in inference mode has none, even after an ordinary tensor became its `.data`
         found.append((counter + at.version, WORD))
     return found
 
