@@ -149,15 +149,41 @@ def test_a_table_is_empty_until_it_has_an_entry(library):
     assert tables.holds()
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-def test_an_update_of_an_empty_dict_is_seen(library, is_whole):
-    """Python copies the other's table in one step, which torch's count of versions skips from Python 3.12 on."""
-    one, table = Watch(library), {}
-    one.container(table) if is_whole else one.entry(table, "key")
+@pytest.mark.parametrize("earlier", [{}, {"unwatched": 1}])
+def test_an_update_of_an_empty_dict_is_seen(library, earlier):
+    """Python copies the other's table in one step, which torch's versions do not count from Python 3.12 on."""
+    one, table = Watch(library), dict(earlier)
+    one.entry(table, "key")
     one.start()
+    for _ in range(2):
+        table.clear()
+        assert not one.changed()
+        table.update({"unwatched": 2})
+        assert not one.changed()
+    table.clear()
     assert not one.changed()
     table.update({"key": 1})
-    assert one.changed()
+    assert one.changed() and one.changed()
+
+
+def store(thing, value):
+    thing.gain = value
+
+
+@pytest.mark.parametrize("write", [store, lambda thing, value: vars(thing).update(gain=value)])
+@pytest.mark.parametrize("others", [0, 100])
+def test_a_store_that_python_has_specialised_is_seen(library, write, others):
+    """An instance with few attributes keeps their values inside itself, and its `__dict__` only refers to them."""
+    thing = type("Thing", (), {})()
+    for name in ("gain", *map("other{}".format, range(others))):
+        setattr(thing, name, 0)
+    for value in range(200):
+        one = Watch(library)
+        if value > 50:
+            one.entry(vars(thing), "gain")
+        one.start()
+        write(thing, value)
+        assert one.changed() == (value > 50)
 
 
 def test_a_tensor_with_no_version_counter_is_never_read_for_one(library):

@@ -77,7 +77,7 @@ class Watch:
         self._versioned = [one for one in self._tables.values() if type(one.table) is dict]
         self._others = [one for one in self._tables.values() if type(one.table) is not dict]
         self._dicts = [one.table for one in self._versioned]
-        self._versions = list(map(dict_version, self._dicts))
+        self._versions, self._empty = self._read_versions()
         self._names = [name for _, name in self._attributes]
         self._values = self._read_attributes()
         self._words = None if self._library is None or _TYPE_AT is None else _Words(self, self._library)
@@ -97,12 +97,20 @@ class Watch:
             return True
 
     def _dicts_changed(self) -> bool:
-        if (versions := list(map(dict_version, self._dicts))) != self._versions:
-            written = itertools.compress(self._versioned, map(operator.ne, versions, self._versions))
-            if any(map(_Table.changed, written)):
-                return True
-            self._versions = versions
+        earlier, are_empty = self._versions, self._empty.holds()
+        if are_empty and list(map(dict_version, self._dicts)) == earlier:
+            return False
+        versions, empty = self._read_versions()
+        written = itertools.compress(self._versioned, map(operator.ne, versions, earlier))
+        if any(map(_Table.changed, written if are_empty else self._versioned)):
+            return True
+        self._versions, self._empty = versions, empty
         return False
+
+    def _read_versions(self) -> tuple[list[int], "Emptiness"]:
+        """From Python 3.12 on, `update` of an empty dict leaves its version as it was. So its length is watched too."""
+        empty = Emptiness([table for table in self._dicts if not table], self._library)
+        return list(map(dict_version, self._dicts)), empty
 
     def _table(self, table: Any) -> _Table:
         if id(table) not in self._tables:
