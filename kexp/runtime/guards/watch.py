@@ -25,6 +25,18 @@ _TYPE_AT, _LENGTH_AT = field_of(_probe, id(dict)), field_of(_probe, len(_probe))
 _VERSION_AT = field_of(_probe, dict_version(_probe)) if sys.version_info < (3, 12) else None  # later, torch counts
 
 
+def _counts_stores() -> bool:
+    """Whether setting an attribute changes the version of the instance's `__dict__`. In Python 3.13.0 it does not."""
+    instance = type("Probe", (), {})()
+    instance.value = 0
+    version = dict_version(vars(instance))
+    instance.value = 1
+    return dict_version(vars(instance)) != version
+
+
+_VERSIONED_TYPE = dict if _counts_stores() else None
+
+
 @dataclass
 class _Table:
     """A watched dict, list or set, and a record of its contents."""
@@ -74,8 +86,8 @@ class Watch:
 
     def start(self) -> None:
         """Record the initial state. Call it after everything to watch has been added."""
-        self._versioned = [one for one in self._tables.values() if type(one.table) is dict]
-        self._others = [one for one in self._tables.values() if type(one.table) is not dict]
+        self._versioned = [one for one in self._tables.values() if type(one.table) is _VERSIONED_TYPE]
+        self._others = [one for one in self._tables.values() if type(one.table) is not _VERSIONED_TYPE]
         self._dicts = [one.table for one in self._versioned]
         self._versions, self._empty = self._read_versions()
         self._names = [name for _, name in self._attributes]
