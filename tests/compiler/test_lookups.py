@@ -72,9 +72,9 @@ class Placed(Embeddings):
         return self.norm(x + self.positions(positions))
 
 
-def test_positions_broadcast_along_any_axis_that_the_call_shows(accelerate):
+def test_positions_that_broadcast_another_way_than_was_traced_fall_back(accelerate):
     eager, x = copy.deepcopy(model := Placed().eval()), torch.randn(3, 7, 24)
     handle = accelerate(model, (POSITIONS, x))
     for arguments in ((POSITIONS, x), (IDS % 9, x), (POSITIONS[:, 3:4], x), (IDS % 9, x[:1]), (IDS % 9, x[:, :1])):
         assert_close(model(*arguments), eager(*arguments))
-    assert handle.calls[""] >= 2
+    assert handle.calls == {"": 2, "norm": 3}
