@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kexp.devices.device import Device
 from kexp.records import shape_text
+from kexp.runtime.modes import all_keywords
 
 ROOT = "(model)"  # the site of calls in the top-level module
 
@@ -107,7 +108,7 @@ class Recorder(TorchFunctionMode):
                 yield
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function, kwargs = getattr(func, "__name__", "call"), kwargs or {}
+        function, kwargs = getattr(func, "__name__", "call"), all_keywords(func, kwargs)
         if function in ENTERED and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)

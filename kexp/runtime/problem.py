@@ -20,6 +20,7 @@ from torch.utils import _device
 from torch.utils._pytree import tree_leaves
 
 from kexp.runtime.imports import import_local
+from kexp.runtime.modes import all_keywords
 
 WEIGHT_SEED = 42
 TABLES = ("_parameters", "_buffers", "_flat_weights")  # in which torch itself lists a module's weights
@@ -46,7 +47,7 @@ class OnHost(TorchFunctionMode):
     has_redirected = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = all_keywords(func, kwargs)
         if func is torch.Tensor.cuda:
             func, args, kwargs = torch.Tensor.to, (args[0], "cuda"), {}
         if func in _device._device_constructors() and _device.CURRENT_DEVICE and kwargs.get("device") is None:

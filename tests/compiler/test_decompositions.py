@@ -65,6 +65,14 @@ def test_it_agrees_with_eager_at_any_size_and_on_values_that_are_not_finite(acce
     assert handle.calls == {"": len(calls)} and handle.kernel_calls
 
 
+def test_an_l1_loss_keeps_its_weight(accelerate):
+    model = Of(lambda self, x, y: F.l1_loss(x.relu() * 2, y, weight=y.abs()))
+    x, y = torch.randn(LARGE), torch.randn(LARGE)
+    wanted, handle = model(x, y), accelerate(model, (x, y))
+    assert_close(model(x, y), wanted)
+    assert handle.calls == {"": 1}
+
+
 @pytest.mark.parametrize("name", KEPT)
 def test_other_options_stay_with_torch(name):
     assert not kernels_of(KEPT[name], LARGE)

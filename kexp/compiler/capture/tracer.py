@@ -29,6 +29,7 @@ from kexp.compiler.ir import Graph, Step, Untraceable, leaves, mapped, steps_in
 from kexp.compiler.printer import function_name, is_operator, short_name
 from kexp.compiler.shapes import OF_SIZES, Size
 from kexp.runtime.flat import edited
+from kexp.runtime.modes import all_keywords
 
 # Reads that need no guard: the checks on arguments and weights determine them, or they cannot change a result.
 SETTLED = {
@@ -98,7 +99,7 @@ class Tracer(TorchFunctionMode):
         hook = sys.gettrace()
         try:
             set_hook(None)
-            name, kwargs = short_name(func), kwargs or {}
+            name, kwargs = short_name(func), all_keywords(func, kwargs)
             if name in DEFINED and not is_operator(func):
                 if not all(x.numel() for x in args if isinstance(x, Tensor)):
                     raise Untraceable(f"calls {name} on an empty tensor")

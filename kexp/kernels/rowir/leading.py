@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kexp.kernels.rowir.nodes import NotARowProgram, Plan
 from kexp.kernels.rowir.planning import trace
+from kexp.runtime.modes import all_keywords
 
 ALONG_LAST_AXIS = ("size // shape[-1]", "shape[-1]")
 TAKEN = re.compile(r"x|weight|bias|[mnk]|[nk]_stride|leading|depth|panels")  # by a layer's Python function
@@ -53,7 +54,7 @@ class _Replace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in SPELLINGS and self.pending:
             return self.pending.pop()(*SPELLINGS[func](*args, **kwargs or {}))
-        return func(*args, **kwargs or {})
+        return func(*args, **all_keywords(func, kwargs))
 
 
 def split(function: Callable[..., Any], arguments: Sequence[Any]) -> LeadingLinear:

@@ -14,6 +14,7 @@ from kexp.bench.tolerance import EAGER_ERRORS, Wrong
 from kexp.models.accuracy.compare import is_special, named_values, reject, relative_error
 from kexp.models.accuracy.stress import Skipped
 from kexp.models.sources.loading import twin
+from kexp.runtime.modes import all_keywords
 from kexp.user.problem.reference import Float64Mode
 
 NOISY_RUNS = 8  # one near tie can decide a whole error, and then a single run of eager may be lucky
@@ -34,7 +35,7 @@ class _Rounding(TorchFunctionMode):
         self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x = func(*args, **kwargs or {})
+        x = func(*args, **all_keywords(func, kwargs))
         if type(x) is not torch.Tensor or not x.is_floating_point() or x.layout is not torch.strided or x.is_nested:
             return x
         given = {id(arg.untyped_storage()) for arg in args if torch.is_tensor(arg) and arg.layout is torch.strided}

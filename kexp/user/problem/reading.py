@@ -21,6 +21,7 @@ from kexp.records import Candidate
 from kexp.runtime import native
 from kexp.runtime.imports import located
 from kexp.runtime.kernel import import_entry
+from kexp.runtime.modes import all_keywords
 from kexp.runtime.problem import Problem
 from kexp.user import files
 
@@ -127,7 +128,7 @@ class _MemoryGuard(TorchFunctionMode):
         self.file, self.elements, self.free_bytes = file, 0, host.available_bytes()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = all_keywords(func, kwargs)
         if any(func is getattr(torch, name) for name in FACTORIES):
             size = kwargs.get("size") or next((arg for arg in args if isinstance(arg, tuple | list)), args)
             self.elements += math.prod(size) if all(isinstance(part, int) for part in size) else 0

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from kexp.ops.op import Arguments, as_tuple, row_peak
+from kexp.runtime.modes import all_keywords
 from kexp.user.problem.variations import is_continuous
 
 NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -25,7 +26,8 @@ class Float64Mode(TorchFunctionMode):
     """Widens what a model casts or creates in a narrower type. Convolutions run on a few samples at a time."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = [_widened(arg) for arg in args], {key: _widened(arg) for key, arg in (kwargs or {}).items()}
+        args = [_widened(arg) for arg in args]
+        kwargs = {key: _widened(arg) for key, arg in all_keywords(func, kwargs).items()}
         if func is F.rms_norm and kwargs.get("eps") is None:  # its default eps depends on the dtype
             kwargs["eps"] = torch.finfo(torch.float32).eps
         if re.fullmatch(r"conv\dd", getattr(func, "__name__", "")) and len(args) > 1 and args[0].dim() == args[1].dim():

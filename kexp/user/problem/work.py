@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kexp.ops.geometry import WINOGRAD_SHARE
+from kexp.runtime.modes import all_keywords
 from kexp.user.problem.reading import PRODUCTS
 
 INDEXED_WRITES = re.compile(r"__setitem__|copy_|put_|(index|scatter|masked_scatter)\w*_")
@@ -29,7 +30,7 @@ class Work(TorchFunctionMode):
         self.layers = Counter[int]()  # by the address of their weight, the calls of linear layers and convolutions
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        result, name = func(*args, **all_keywords(func, kwargs)), getattr(func, "__name__", "")
         read = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if INDEXED_WRITES.fullmatch(name):
             self.indexed.add(read[0].untyped_storage().data_ptr())
