@@ -38,7 +38,7 @@ def decomposition_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e30
+    return type(value) in (int, float) and 1e-30 < value < 1e30  # in float32 too, and so is its reciprocal
 
 
 def _sum(x: Tensor) -> Tensor:
@@ -62,9 +62,10 @@ def _loss(of_difference: Callable[[Tensor], Tensor], x: Tensor, target: Tensor, 
     return (_mean if reduction == "mean" else _sum)(of_difference(x - target))
 
 
-def _huber(difference: Tensor, delta: float) -> Tensor:
+def _huber(difference: Tensor, delta: float, divides: bool = False) -> Tensor:
+    """Dividing by delta comes first, or the product could overflow or underflow."""
     inner = (size := difference.abs()).clamp(max=delta)
-    return inner * (size - 0.5 * inner)
+    return (inner / delta if divides else inner) * (size - 0.5 * inner)
 
 
 def _huber_loss(x: Tensor, target: Tensor, *, reduction: str, delta: float) -> Any:
@@ -74,9 +75,9 @@ def _huber_loss(x: Tensor, target: Tensor, *, reduction: str, delta: float) -> A
 
 
 def _smooth_l1_loss(x: Tensor, target: Tensor, *, reduction: str, beta: float) -> Any:
-    if not _is_positive(beta) or beta > 1:  # or the product could overflow before its division
+    if not _is_positive(beta):
         return NotImplemented
-    return _loss(lambda difference: _huber(difference, beta) / beta, x, target, reduction=reduction)
+    return _loss(lambda difference: _huber(difference, beta, divides=True), x, target, reduction=reduction)
 
 
 def _kl_div(x: Tensor, target: Tensor, *, reduction: str, log_target: bool) -> Any:
