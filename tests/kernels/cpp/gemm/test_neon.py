@@ -1,5 +1,6 @@
 """The same sources, cross-compiled for Arm and run in an emulator on tensors that pass through a pipe."""
 
+import dataclasses
 import shutil
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from kexp import ops
+from kexp.records import OpSpec
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 pytestmark = [
@@ -59,11 +61,12 @@ for (int turn = 0; turn < 3; turn++) {
 }
 """
 BOTH = '#include "convolve.cpp"\n#include "conv.cpp"\n'
-# 9x10 pixels of 18 channels, to 20 filters: channels first, and then by Winograd's method with them last.
+# 9x10 pixels to 20 filters: with a stride and channels first, and then with neither, which suits Winograd's method.
 CONV = """
-T *x = receive<T>(18 * 90), *w = receive<T>(20 * 18 * 9), *bias = receive<T>(20), *out = new T[20 * 90];
+T *x = receive<T>(channels * 90), *w = receive<T>(20 * channels / groups * 9);
+T *bias = receive<T>(20), *out = new T[20 * 90];
 for (long stride : {2, 1}) {
-    const Geometry geometry{18, 20, 1, {{1, 1, 0, 1}, {3, stride, 1, 1}, {3, stride, 1, 1}}};
+    const Geometry geometry{channels, 20, groups, {{1, 1, 0, 1}, {3, stride, 1, 1}, {3, stride, 1, 1}}};
     char* packed = static_cast<char*>(malloc(packed_size(&geometry)));
     pack_weight(packed, w, &geometry, 1);
     const long height = 8 / stride + 1, width = 9 / stride + 1;
@@ -106,14 +109,16 @@ def test_neon_agrees_with_float64(name, dtype, architecture, workload, propose, 
     torch.testing.assert_close(got, wanted, rtol=0, atol=ulps * torch.finfo(tensors[0].dtype).eps * wanted.abs().max())
 
 
-def test_convolutions_on_neon_agree_with_float64(workload, propose, write):
+@pytest.mark.parametrize(("channels", "groups"), [(18, 1), (3, 1), (20, 20)], ids=["deep", "shallow", "depthwise"])
+def test_convolutions_on_neon_agree_with_float64(channels, groups, workload, propose, write):
     torch.manual_seed(0)
-    [candidate], tensors = (
-        propose(workload("conv")),
-        [torch.randn(1, 18, 9, 10), torch.randn(20, 18, 3, 3), torch.randn(20)],
-    )
-    strided, plain = (torch.conv2d(*(x.double() for x in tensors), stride, 1) for stride in (2, 1))
-    got = emulate(write(candidate.sources | {"both.cpp": BOTH}), "both.cpp", CONV, "armv8-a", tensors)
+    plain_conv = workload("conv")
+    options = plain_conv.op.options | ({"out_channels": 32, "groups": 32} if groups > 1 else {})
+    [candidate] = propose(dataclasses.replace(plain_conv, op=OpSpec("conv", options)))
+    tensors = [torch.randn(1, channels, 9, 10), torch.randn(20, channels // groups, 3, 3), torch.randn(20)]
+    strided, plain = (torch.conv2d(*(x.double() for x in tensors), stride, 1, 1, groups) for stride in (2, 1))
+    body = f"const long channels = {channels}, groups = {groups};{CONV}"
+    got = emulate(write(candidate.sources | {"both.cpp": BOTH}), "both.cpp", body, "armv8-a", tensors)
     torch.testing.assert_close(got, torch.cat([strided.flatten(), plain.movedim(1, -1).flatten()]), rtol=0, atol=5e-5)
 
 
