@@ -77,7 +77,7 @@ def _operand_start(preceding: list[dis.Instruction]) -> int | None:
     """Return the offset where the code for the top-of-stack value starts, or None if a jump intervenes."""
     pushed = 0
     for each in reversed(preceding):
-        if each.opcode in dis.hasjrel or each.opname in ("COPY", "SWAP") or "_FAST_" in each.opname:
+        if each.opcode in dis.hasjrel or each.opname in ("COPY", "SWAP") or each.opname.count("FAST") > 1:
             return None
         if (pushed := pushed + _effect(each)) >= 1:
             return each.offset if pushed == 1 else None
