@@ -283,8 +283,12 @@ class Watcher:
 
         patches = {"__getattribute__": getattribute, "__setattr__": setattribute, "__delattr__": delattribute}
         self._patches[cls] = {name: vars(cls).get(name, ABSENT) for name in patches}
-        for name, patch in patches.items():
-            type.__setattr__(cls, name, patch)
+        try:
+            for name, patch in patches.items():
+                type.__setattr__(cls, name, patch)
+        except TypeError:  # from Python 3.13 on, for a class whose metaclass sets attributes in C, as pybind11's does
+            del self._patches[cls]
+            raise Untraceable(f"uses a {cls.__name__}, whose contents cannot be watched") from None
 
     def _read(self, watched: Watched, name: str, value: Any, use: tuple[str, str | None] | None) -> Any:
         """Record an attribute read. `use` is None when library code does the reading."""
