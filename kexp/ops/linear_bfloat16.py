@@ -44,12 +44,14 @@ def lowered(exact: Op, baseline: Callable[..., Any]) -> Op:
             if case.name.startswith(("shape_", "denormal", "nan", "odd_row_scales"))
         ]
 
+    op = on_rounded_arguments(exact, rounded, per_lane=2)
     return dataclasses.replace(
-        on_rounded_arguments(exact, rounded, per_lane=2),
+        op,
         formula=f"{exact.formula}; x and weight are rounded to bfloat16",
         baseline=baseline,
         inputs=inputs,
         cases=cases,
+        counts=lambda shape, is_narrow=False, **options: op.counts(shape, **options),
     )
 
 
