@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kexp import __version__, runtime
+from kexp.compiler.pipeline import RUNTIME_FILES
 from kexp.errors import KexpError
 from kexp.runtime import native
 from kexp.runtime.bundle import MANIFEST
@@ -19,7 +20,7 @@ from kexp.search.bundling import keep_binaries
 from kexp.workflows.export.vendoring import VENDORED, imported, nodes, redirected
 
 TORCH = "torch>=2.11"  # as in pyproject.toml
-EXPORT_MACRO = b"KEXP_EXPORT"  # in each C++ source that the runtime builds and loads
+EXPORT_MACRO = b"KEXP_EXPORT"  # in each C++ kernel that the runtime builds and loads
 COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu", ".mm")
 BUILD_AT_RUN_TIME = ("torch.compile", "torch.utils.cpp_extension")
 
@@ -90,7 +91,7 @@ def _refuse_compilers(files: Mapping[str, bytes]) -> None:
         for node in nodes(content) if name.endswith(".py") else ():
             used += [ast.unparse(node)] if isinstance(node, ast.Attribute) else imported(node)
         tools = [tool for tool in BUILD_AT_RUN_TIME if any(f"{each}.".startswith(f"{tool}.") for each in used)]
-        if tools or (name.endswith(COMPILED) and EXPORT_MACRO not in content):
+        if tools or (name.endswith(COMPILED) and not name.endswith(RUNTIME_FILES) and EXPORT_MACRO not in content):
             cause = f"uses {tools[0]}" if tools else "is built by the kernel's own code"
             raise KexpError(
                 f"{name} {cause}, so the package would need a compiler wherever it runs. "
