@@ -174,8 +174,9 @@ class Schedule:
             name = re.sub(r"\W+", "_", words, flags=re.ASCII).strip("_")
             if not re.match(r"(self|run|bound)_|[A-Z][a-z]", name) or keyword.iskeyword(name):
                 name = f"bound_{name}"
+            stem, number = name, 1
             while not self._names.isdisjoint((name, f"{name}_at")):  # a bound tensor's own address may be read later
-                name += "_"
+                name = f"{stem}_{(number := number + 1)}"
             self._names |= {name, f"{name}_at"}
             suffix = "_at" if kind == "address" else ""
             self._known[key], self.bound[name + suffix] = Var(name), (kind, spec)
