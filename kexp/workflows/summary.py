@@ -46,7 +46,7 @@ def _verdict(records: Sequence[Record], is_traced: bool) -> str:
 def _loss(records: Sequence[Record]) -> str:
     for mix in records:
         if isinstance(mix, MixMeasured) and mix.split == "judge" and mix.passed:
-            return f"With {mix.name} layers its loss is {fmean(mix.losses):.2g}, and under {mix.bound:.2g} at 95%. "
+            return f"Its loss is {fmean(mix.losses):.2g}, and under {mix.bound:.2g} at 95% (layers: {mix.name}). "
     return ""
 
 
