@@ -212,7 +212,8 @@ class TorchDecoder(Decoder):
         import torch
 
         tokens, clock, start = torch.tensor([prompt]), _Clock(), time.perf_counter()
-        length = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1}
+        # Like the loop, it goes on past the end of the text. `min_new_tokens` would mask every logit, twice a step.
+        length = {"eos_token_id": self._model.config.vocab_size, "max_new_tokens": steps + 1}
         mask = torch.ones_like(tokens)
         self._model.generate(input_ids=tokens, attention_mask=mask, do_sample=False, streamer=clock, **length)
         return len(prompt) / (clock.times[1] - start), steps / (clock.times[-1] - clock.times[1])
