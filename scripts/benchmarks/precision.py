@@ -99,9 +99,9 @@ class Benchmark:
             paths = conversions.for_llama_cpp(self.folder, MODELS["smollm2"])
             recipes |= {f"llama.cpp {name}": (LlamaCppDecoder, path, self.threads) for name, path in paths.items()}
         with started(recipes) as engines:
-            short = in_turns(engines, 5, "rates", tokens[:PROMPT], STEPS)
+            short = in_turns(engines, 21, "rates", tokens[:PROMPT], STEPS)
             memory = {name: engine.memory_mib() for name, engine in engines.items()}
-            long = in_turns(engines, 1, "rates", tokens[:LONG_PROMPT], STEPS // 2)
+            long = in_turns(engines, 3, "rates", tokens[:LONG_PROMPT], STEPS // 2)
             wanted = log_softmax(engines["eager"]("logits", tokens[:512], 0, True).astype(np.float64), -1)
             rates = "prefill, tokens/s", "decode", f"decode at {LONG_PROMPT:,}"
             heading("engine", *rates, "KL", "same top token", "peak MiB", "MiB at the end")
