@@ -89,7 +89,7 @@ class Watch:
         self._versioned = [one for one in self._tables.values() if type(one.table) is _VERSIONED_TYPE]
         self._others = [one for one in self._tables.values() if type(one.table) is not _VERSIONED_TYPE]
         self._dicts = [one.table for one in self._versioned]
-        self._versions, self._empty = self._read_versions()
+        self._versions, self._empty = list(map(dict_version, self._dicts)), self._empty_dicts()
         self._names = [name for _, name in self._attributes]
         self._values = self._read_attributes()
         self._words = None if self._library is None or _TYPE_AT is None else _Words(self, self._library)
@@ -109,20 +109,19 @@ class Watch:
             return True
 
     def _dicts_changed(self) -> bool:
-        earlier, are_empty = self._versions, self._empty.holds()
-        if are_empty and list(map(dict_version, self._dicts)) == earlier:
+        are_empty, versions = self._empty.holds(), list(map(dict_version, self._dicts))
+        if are_empty and versions == self._versions:
             return False
-        versions, empty = self._read_versions()
-        written = itertools.compress(self._versioned, map(operator.ne, versions, earlier))
+        written = list(itertools.compress(self._versioned, map(operator.ne, versions, self._versions)))
+        empty = self._empty if are_empty and all(one.table for one in written) else self._empty_dicts()
         if any(map(_Table.changed, written if are_empty else self._versioned)):
             return True
         self._versions, self._empty = versions, empty
         return False
 
-    def _read_versions(self) -> tuple[list[int], "Emptiness"]:
+    def _empty_dicts(self) -> "Emptiness":
         """From Python 3.12 on, `update` of an empty dict leaves its version as it was. So its length is watched too."""
-        empty = Emptiness([table for table in self._dicts if not table], self._library)
-        return list(map(dict_version, self._dicts)), empty
+        return Emptiness([table for table in self._dicts if not table], self._library)
 
     def _table(self, table: Any) -> _Table:
         if id(table) not in self._tables:
