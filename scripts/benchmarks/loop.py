@@ -1,10 +1,8 @@
-"""The default `optimize` command: its cost, its verdict on a real model's tensors, and how well it repeats."""
+"""The default `optimize` command: its cost, and its verdict on a real model's tensors."""
 
 import argparse
 import tempfile
-from functools import partial
 from pathlib import Path
-from statistics import median
 
 import safetensors.torch
 import torch
@@ -13,7 +11,6 @@ from benchmarks.tables import heading, row
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT = "A kernel is promoted only when fresh, interleaved timings show that it is faster than the one in place. " * 8
-REPEATS = 10
 
 
 def _show(name: str, finished: Finished) -> None:
@@ -51,23 +48,7 @@ def default(folder: Path) -> None:
     _show("MiniLM's tensors and eps", run(folder, "optimize", "device=cpu", "op.inputs=minilm.safetensors", **caches))
 
 
-def repeats(folder: Path, op: str) -> None:
-    overrides = (f"op={op}", "device=cpu", "family=cpp", "baselines=[eager]")
-    print(f"\n## {REPEATS} repeats of `optimize {' '.join(overrides)}`\n")
-    results = [run(folder, "optimize", *overrides).result for _ in range(REPEATS)]
-    speedups = [result["speedup"]["eager"] for result in results]
-    pooled = median(speedup["estimate"] for speedup in speedups)
-    print("Speedups:", "; ".join(map(_interval, speedups)))
-    print(f"Promoted: {sum(result['decision'] == 'promoted' for result in results)} of {REPEATS}")
-    covering = sum(speedup["low"] <= pooled <= speedup["high"] for speedup in speedups)
-    print(f"Intervals that cover the pooled median, {pooled:.2f}: {covering}")
-
-
 if __name__ == "__main__":
-    parts = {"default": default} | {f"{op}_repeats": partial(repeats, op=op) for op in ("layernorm", "linear")}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            parts[name](Path(scratch))
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        default(Path(scratch))
