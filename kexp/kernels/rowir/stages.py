@@ -87,7 +87,10 @@ def _spaces(wanted: list[Wanted]) -> Iterator[Space]:
     """Yield the spaces to try: those of the reductions, nearest first, then those that the broadcasts suggest."""
     values = sorted((one.value for one in wanted), key=lambda value: -value.size)
     size = values[0].size
-    widths = [wanted[0].last_axis, *broadcast_edges(values), size]
+    last_axis, edges = wanted[0].last_axis, broadcast_edges(values)
+    # Where no broadcast changes between rows, they are one row: a channel's weight is then found once for an image.
+    merged = [edge for edge in edges[:1] if edge % last_axis == 0]
+    widths = [*merged, last_axis, *edges, size]
     spaces = [value.detail for value in walk(values) if value.op in REDUCTIONS]
     spaces += [Space(size // width, width) for width in widths if size % width == 0 and (width > 1 or size == 1)]
     for space in dict.fromkeys(spaces):

@@ -95,3 +95,9 @@ def test_tracing_imports_none_of_the_slow_parts_of_torch():
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[3], text=True)
     assert printed.strip() == "set()"
+
+
+def test_a_channel_is_one_row_where_nothing_changes_within_it():
+    x, per_channel, per_column = torch.empty(2, 5, 7, 3), torch.empty(5, 1, 1), torch.empty(3)
+    assert trace(torch.mul, [x, per_channel]).sizes(x.shape)[0][:2] == (10, 21)
+    assert trace(torch.addcmul, [x, per_channel, per_column]).sizes(x.shape)[0][:2] == (70, 3)
