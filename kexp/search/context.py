@@ -1,6 +1,7 @@
 """Context for a result: ceilings, and other clocks. They decide nothing, so a failure only yields a note."""
 
 import dataclasses
+import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from statistics import median
@@ -20,7 +21,9 @@ from kexp.records import Candidate, Ceilings, Note, Record, Replicate, ShapeResu
 from kexp.search import hypothesis
 
 LAUNCH_BOUND = 1.2  # wall time over graph time
-PREDICTIONS = 3  # a shared host's speed changes from one tenth of a second to the next
+# A shared host keeps one speed for about a second, and eager and the probes slow down by different factors. Within
+# these bounds a prediction is sampled once for each candidate, unless eager is so slow that the time runs out.
+PREDICTIONS, PREDICTING_S = (3, 15), 3
 
 
 def measure_ceilings(
@@ -49,17 +52,20 @@ def cost_model(bench: Bench, workload: Workload, ceilings: Ceilings, max_waiting
 
 
 def prediction(
-    bench: Bench, workload: Workload, eager: Candidate, ceilings: Ceilings, max_waiting_share: float
+    bench: Bench, workload: Workload, eager: Candidate, ceilings: Ceilings, max_waiting_share: float, budget: int
 ) -> tuple[CostModel, float | None]:
-    """A cost model and eager's time, measured together. Of three such pairs, the one with the median speedup."""
+    """A cost model and eager's time, measured together. Of several such pairs, the one with the median speedup."""
+    (fewest, most), end = PREDICTIONS, time.monotonic() + PREDICTING_S
     pairs = []
-    for seed in range(PREDICTIONS):
+    for seed in range(min(max(budget, fewest), most)):
         # Eager first: threads that have only just started may share a core, and halve the ceilings.
         times_ns = steady_times_ns(bench, workload, {"eager": eager}, max_waiting_share, seed)
         model = cost_model(bench, workload, ceilings, max_waiting_share)
         if times_ns is None:
             break
         pairs.append((model, times_ns["eager"]))
+        if len(pairs) >= fewest and time.monotonic() > end:
+            break
     pairs.sort(key=lambda pair: pair[1] / pair[0].best().total_ns)
     return pairs[len(pairs) // 2] if pairs else (model, None)
 

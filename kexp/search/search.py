@@ -94,8 +94,9 @@ class ShapeSearch:
     def hypothesise(self, eager: Candidate) -> Hypothesis:
         eager_ns = None
         if self.plan.ceilings and not self.workload.backward:  # the model does not know what autograd costs
-            limit = self.plan.gate.max_waiting_share
-            self.model, eager_ns = context.prediction(self.bench, self.workload, eager, self.plan.ceilings, limit)
+            ceilings, limit = self.plan.ceilings, self.plan.gate.max_waiting_share
+            budget = sum(self.plan.families.values())
+            self.model, eager_ns = context.prediction(self.bench, self.workload, eager, ceilings, limit, budget)
         given = self.plan.hypothesis
         derived = hypothesis.derive(self.workload, self.plan.gate.threshold, self.model, eager_ns)
         if "predicted_speedup" in given:

@@ -9,7 +9,7 @@ from kexp.bench.bench import Bench
 from kexp.records import Hypothesis, Proposed, Workload
 from kexp.search import context, hypothesis
 from kexp.search.calibration.arms import GENERATED
-from kexp.search.search import SearchPlan, ShapeSearch
+from kexp.search.search import REPORT_S, SearchPlan, ShapeSearch
 from kexp.search.stages import Steps
 from kexp.search.study import Study
 from kexp.workflows.config.defaults import options_of, read_option
@@ -40,7 +40,10 @@ def stored(bench: Bench, steps: Steps[T]) -> T:
 
 
 def tested(bench: Bench, workload: Workload, budget: int | None) -> tuple[Hypothesis, float]:
-    """The search's own steps, without the validation and the gate, which the other parts go through."""
+    """The search's own steps, without the validation and the gate, which the other parts go through.
+
+    The report spans the least time that a command's does.
+    """
     family = GENERATED[bench.device.kind]
     gate = gate_of(read_option("", "decision")["gate"] | read_option("gate", "sequential"))
     ceilings = stored(bench, context.measure_ceilings(bench, gate.max_waiting_share))
@@ -53,7 +56,7 @@ def tested(bench: Bench, workload: Workload, budget: int | None) -> tuple[Hypoth
     candidates = stored(bench, search.propose())
     bench.build(candidates)
     best = stored(bench, search.stages.screen(candidates))
-    _, speedups = stored(bench, search.stages.report({"candidate": best, "eager": eager}))
+    _, speedups = stored(bench, search.stages.report({"candidate": best, "eager": eager}, min(REPORT_S)))
     return claim, speedups["eager"].estimate
 
 

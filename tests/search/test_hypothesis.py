@@ -1,7 +1,10 @@
+import math
 from dataclasses import replace
+from importlib import resources
 
 import pytest
 
+from kexp.bench.roofline import work
 from kexp.bench.roofline.cost import CostModel
 from kexp.bench.roofline.roof import bytes_moved, working_set_bytes
 from kexp.bench.roofline.work import work_of
@@ -52,8 +55,40 @@ def test_the_prediction_is_the_median_of_three_so_one_slow_moment_does_not_set_i
     models, times_ns = (model_of("gelu", (1, 768), call_ns=each)[1] for each in (9000, 1000, 1000)), [4000, 9000, 4100]
     monkeypatch.setattr(context, "cost_model", lambda *arguments: next(models))
     monkeypatch.setattr(context, "steady_times_ns", lambda *arguments: {"eager": times_ns.pop(0)})
-    model, eager_ns = context.prediction(None, workload, None, CEILINGS, 1)
+    model, eager_ns = context.prediction(None, workload, None, CEILINGS, 1, budget=1)
     assert (model.ceilings.call_ns, eager_ns) == (1000, 4100)
+
+
+@pytest.mark.parametrize(("budget", "seconds", "samples"), [(1, 60, 3), (9, 60, 9), (500, 60, 15), (9, -1, 3)])
+def test_a_larger_search_samples_its_prediction_more_often_unless_eager_is_slow(monkeypatch, budget, seconds, samples):
+    (workload, model), seeds = model_of("gelu", (1, 768)), []
+    monkeypatch.setattr(context, "PREDICTING_S", seconds)
+    monkeypatch.setattr(context, "cost_model", lambda *arguments: model)
+    monkeypatch.setattr(context, "steady_times_ns", lambda *arguments: seeds.append(arguments[-1]) or {"eager": 4000})
+    context.prediction(None, workload, None, CEILINGS, 1, budget)
+    assert seeds == list(range(samples))
+
+
+@pytest.mark.parametrize(
+    ("shape", "share"),
+    [((1, 128, 7, 7), 1), ((1, 128, 1, 200), 4 / 9 * 2), ((2, 128, 7, 7), 4 / 9 * 64 / 49), ((1, 128, 28, 28), 4 / 9)],
+)
+def test_a_convolution_is_priced_by_the_method_that_its_kernel_takes(shape, share):
+    workload, model = model_of("conv", shape)
+    direct = 2 * 9 * math.prod(shape) * workload.op.options["out_channels"]
+    assert model.work.gemm_flops == pytest.approx(share * direct)
+
+
+def test_the_cost_model_and_the_kernel_agree_on_the_smallest_image_for_winograd():
+    header = resources.files("kexp.kernels.cpp") / "include" / "winograd.h"
+    assert f"MIN_TILES = {work.MIN_WINOGRAD_TILES};" in header.read_text()
+
+
+@pytest.mark.parametrize(
+    ("op", "is_streamed"), [("sum", True), ("gelu", True), ("rmsnorm", False), ("logsumexp", False)]
+)
+def test_arithmetic_hides_behind_memory_only_in_a_single_pass(op, is_streamed):
+    assert (model_of(op, (2048, 768))[1].work.overlap == work.STREAMED) == is_streamed
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from kexp import ops
 from kexp.kernels.conv_spec import Conv
 from kexp.kernels.family import Unfit
 from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
-from kexp.kernels.rowir.nodes import REDUCTIONS, Plan
+from kexp.kernels.rowir.nodes import REDUCTIONS, Plan, Program
 from kexp.kernels.spec import Attention, Gemm, GemmChain, Rope, RowKernel, RowOp, spec_of
+from kexp.ops.geometry import WINOGRAD_SHARE
 from kexp.ops.op import Counts
 from kexp.records import Shape, Workload
 
@@ -27,11 +28,15 @@ FOLD = 500  # for a row, while a reduction folds its lanes or RoPE starts on it
 PERIOD = 320  # for a row, on the two integer divisions that find it in a periodic operand
 SCORE = 8  # on attention's maximum and sum, beside exp2
 TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
+KEYS = 12  # for an element of attention's keys, which are transposed within the cache
 WINOGRAD = 16  # for an element of the input or the output
+NORMALISING = 9  # for an element of a group norm, over all its passes
 ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
-TAP, LINE = 5, 2000  # for a pooling window's element, and to set up a line of channels-first outputs
+TAP, LINE = 5, 2500  # for a pooling window's element, and to set up a line of channels-first outputs
 PREFIX = 26  # for an element of a running sum along the last axis, which is in float64
 REDUCING = {"argmax": 14, "argmin": 14, "amax": 2, "amin": 2, "logsumexp": 5}
+
+MIN_WINOGRAD_TILES = 24  # as in winograd.h, which convolves a smaller image directly
 
 # The norm that combines memory and arithmetic time: 1 adds them, and infinity would hide the shorter.
 STREAMED = 4
@@ -67,16 +72,16 @@ def work_of(workload: Workload) -> Work:
         case Attention():
             batch, heads, queries, width, keys = shape
             scores, transposed = counts.flops / (4 * width), batch * heads * keys * width if queries > 1 else 0
-            return Work(7, SCORE * scores + TRANSPOSE * transposed, {"exp2": scores}, counts.flops)
+            return Work(7, SCORE * scores + KEYS * transposed, {"exp2": scores}, counts.flops)
         case Conv():
             return _convolution(spec, shape, counts, options)
         case Pool():
             if spec.adaptive:
-                return Work(8, TAP * elements)
+                return Work(6, TAP * elements)
             lines = 0 if spec.channels_last else elements / shape[-1] / math.prod(spec.stride[:-1])
-            return Work(8, TAP * counts.elements_written * math.prod(spec.size) + LINE * lines)
+            return Work(6, TAP * counts.elements_written * math.prod(spec.size) + LINE * lines)
         case GroupNorm():
-            return Work(9, counts.flops, overlap=IN_PHASES)
+            return Work(9, NORMALISING * elements, overlap=IN_PHASES)
         case Reduce():
             functions: dict[str, float] = {"exp": elements} if spec.kind == "logsumexp" else {}
             return Work(5, elements * REDUCING.get(spec.kind, 1), functions)
@@ -105,15 +110,25 @@ def _rows(plan: Plan, lead: Shape) -> Work:
         idle + sum(INSTRUCTIONS.get(op, 1) * count for op, count in steps.items() if op not in FUNCTIONS),
         {op: count for op, count in steps.items() if op in FUNCTIONS},
         launches=len(plan.stages),
-        overlap=PIPELINED if any(stage.program.reduces for stage in plan.stages) else STREAMED,
+        overlap=STREAMED if all(_is_one_pass(stage.program) for stage in plan.stages) else PIPELINED,
     )
+
+
+def _is_one_pass(program: Program) -> bool:
+    """It maps its rows or it reduces them, but never goes back over one."""
+    reductions = sum(node.op in REDUCTIONS for node in program.nodes)
+    return reductions + any(output.kind == "element" for output in program.outputs) <= 1
 
 
 def _convolution(spec: Conv, shape: Shape, counts: Counts, options: dict[str, Any]) -> Work:
     flops, each = float(counts.flops), 0 if options["channels_last"] else TRANSPOSE
-    if spec.geometry.suits_winograd:  # whose tiles are 2x2 pixels
-        flops *= math.prod((size + size % 2) / size for size in spec.geometry.output_size(shape[2:])[-2:])
-        each += WINOGRAD
+    if spec.geometry.suits_winograd:  # which `counts` assumes. Its tiles are 2x2 pixels
+        *planes, height, width = shape[0], *spec.geometry.output_size(shape[2:])
+        tiles, pixels = math.ceil(height / 2) * math.ceil(width / 2), height * width
+        if math.prod(planes) * tiles < MIN_WINOGRAD_TILES or 2 * tiles > pixels:
+            flops /= WINOGRAD_SHARE
+        else:
+            flops, each = flops * 4 * tiles / pixels, each + WINOGRAD
     return Work(14, each * (math.prod(shape) + counts.elements_written), gemm_flops=flops)
 
 
