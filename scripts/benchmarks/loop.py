@@ -38,7 +38,7 @@ def save_layernorm_inputs(path: Path) -> None:
         model(**tokenizer([TEXT[shift:] for shift in range(16)], truncation=True, max_length=128, return_tensors="pt"))
 
 
-def default(folder: Path) -> None:
+def main(folder: Path) -> None:
     print("\n## `optimize op=layernorm device=cpu`\n")
     heading("run", "decision", "over eager", "over torch.compile", "time", "memory")
     caches = dict.fromkeys(("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), str(folder))
@@ -51,4 +51,4 @@ def default(folder: Path) -> None:
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        default(Path(scratch))
+        main(Path(scratch))
