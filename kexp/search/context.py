@@ -21,9 +21,10 @@ from kexp.records import Candidate, Ceilings, Note, Record, Replicate, ShapeResu
 from kexp.search import hypothesis
 
 LAUNCH_BOUND = 1.2  # wall time over graph time
-# A shared host keeps one speed for about a second, and eager and the probes slow down by different factors. Within
-# these bounds a prediction is sampled once for each candidate, unless eager is so slow that the time runs out.
-PREDICTIONS, PREDICTING_S = (3, 15), 3
+# A shared host keeps one speed for about a second, and eager and the probes slow down by different factors. So a
+# prediction is sampled repeatedly: within these bounds, in proportion to the search's budget.
+PREDICTIONS = (3, 15)
+PREDICTING_S = 3  # after which the fewest will do
 
 
 def measure_ceilings(
@@ -42,25 +43,32 @@ def measure_ceilings(
     return ceilings
 
 
-def cost_model(bench: Bench, workload: Workload, ceilings: Ceilings, max_waiting_share: float) -> CostModel:
-    """Under the ceilings as they are now, or as they were cached if the machine is disturbed."""
-    work, working_set = work_of(workload), working_set_bytes(workload, ceilings, bench.device.cache)
-    with suppress(JobFailed, Disturbed):
-        ceilings = bench.run(roofline.ceilings_now, working_set, list(work.functions), ceilings, max_waiting_share)
+def cost_model(bench: Bench, workload: Workload, ceilings: Ceilings) -> CostModel:
+    working_set = working_set_bytes(workload, ceilings, bench.device.cache)
     threads = bench.device.threads if bench.device.kind == "cpu" else 1
-    return CostModel(work, ceilings, workload.dtype, *bytes_moved(workload, ceilings), working_set, threads)
+    moved = bytes_moved(workload, ceilings)
+    return CostModel(work_of(workload), ceilings, workload.dtype, *moved, working_set, threads)
+
+
+def remeasured(bench: Bench, model: CostModel, max_waiting_share: float) -> CostModel:
+    """The model under the ceilings as they are now, or unchanged if the machine is disturbed."""
+    functions = list(model.work.functions)
+    with suppress(JobFailed, Disturbed):
+        now = bench.run(roofline.ceilings_now, model.working_set_bytes, functions, model.ceilings, max_waiting_share)
+        return dataclasses.replace(model, ceilings=now)
+    return model
 
 
 def prediction(
     bench: Bench, workload: Workload, eager: Candidate, ceilings: Ceilings, max_waiting_share: float, budget: int
 ) -> tuple[CostModel, float | None]:
     """A cost model and eager's time, measured together. Of several such pairs, the one with the median speedup."""
+    cached, pairs = cost_model(bench, workload, ceilings), []
     (fewest, most), end = PREDICTIONS, time.monotonic() + PREDICTING_S
-    pairs = []
     for seed in range(min(max(budget, fewest), most)):
         # Eager first: threads that have only just started may share a core, and halve the ceilings.
         times_ns = steady_times_ns(bench, workload, {"eager": eager}, max_waiting_share, seed)
-        model = cost_model(bench, workload, ceilings, max_waiting_share)
+        model = remeasured(bench, cached, max_waiting_share)
         if times_ns is None:
             break
         pairs.append((model, times_ns["eager"]))
@@ -92,7 +100,7 @@ def under_the_roof(
 ) -> Generator[Record, None, ShapeResult]:
     if ceilings is None:
         return result
-    model = cost_model(bench, workload, ceilings, max_waiting_share)
+    model = remeasured(bench, cost_model(bench, workload, ceilings), max_waiting_share)
     finding = None if result.held or workload.backward else hypothesis.finding(result, model, faults_per_call)
     roof = roofline.roof_of(workload, model.ceilings, bench.device.cache)
     if roofline.beats_the_roof(roof, roof.floor_ns / min(result.time_ns.values())):

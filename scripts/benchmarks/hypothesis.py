@@ -1,21 +1,9 @@
 """The derived hypothesis against the best generated kernel's measured speedup, for each built-in op at three sizes."""
 
-from typing import TypeVar
-
-from benchmarks.searching import arguments, open_bench, store, workload_of
+from benchmarks.searching import arguments, best_generated, open_bench, workload_of
 from benchmarks.tables import heading, row
 
-from kexp.bench.bench import Bench
-from kexp.records import Hypothesis, Proposed, Workload
-from kexp.search import context, hypothesis
-from kexp.search.calibration.arms import GENERATED
-from kexp.search.search import REPORT_S, SearchPlan, ShapeSearch
-from kexp.search.stages import Steps
-from kexp.search.study import Study
 from kexp.workflows.config.defaults import options_of, read_option
-from kexp.workflows.session import gate_of
-
-T = TypeVar("T")
 
 # Beside each op's own shape: one token, and a short request.
 SMALLER = {
@@ -29,37 +17,6 @@ SMALLER = {
 }
 OPS = [name for name in options_of("op") if name not in ("file", "fused")]
 
-
-def stored(bench: Bench, steps: Steps[T]) -> T:
-    while True:
-        try:
-            if isinstance(record := next(steps), Proposed):
-                store(bench, record.candidate)
-        except StopIteration as end:
-            return end.value
-
-
-def tested(bench: Bench, workload: Workload, budget: int | None) -> tuple[Hypothesis, float]:
-    """The search's own steps, without the validation and the gate, which the other parts go through.
-
-    The report spans the least time that a command's does.
-    """
-    family = GENERATED[bench.device.kind]
-    gate = gate_of(read_option("", "decision")["gate"] | read_option("gate", "sequential"))
-    ceilings = stored(bench, context.measure_ceilings(bench, gate.max_waiting_share))
-    families = {family: budget or read_option("family", family)["budget"]}
-    search = ShapeSearch(
-        SearchPlan([workload], bench.device, gate, families, ceilings=ceilings), bench, Study(), workload
-    )
-    eager = stored(bench, search.propose_baselines())["eager"]
-    claim = search.hypothesise(eager)
-    candidates = stored(bench, search.propose())
-    bench.build(candidates)
-    best = stored(bench, search.stages.screen(candidates))
-    _, speedups = stored(bench, search.stages.report({"candidate": best, "eager": eager}, min(REPORT_S)))
-    return claim, speedups["eager"].estimate
-
-
 if __name__ == "__main__":
     asked = arguments(__doc__, OPS, [])
     with open_bench(f"Hypotheses, {asked.dtype}", asked.device) as bench:
@@ -67,11 +24,10 @@ if __name__ == "__main__":
         held = []
         for op in asked.ops:
             for shape in asked.shapes or [*SMALLER.get(op, ("1x768", "128x768")), read_option("op", op)["shape"]]:
-                claim, speedup = tested(bench, workload_of(op, shape, asked.dtype), asked.budget)
-                if claim.predicted_range is None:
-                    raise SystemExit("The machine is disturbed, so there is no prediction.")
-                held.append(hypothesis.holds(claim, speedup))
-                predicted = "{:.2f} to {:.2f}".format(*claim.predicted_range)
-                row(op, shape, claim.limit, predicted, speedup, "yes" if held[-1] else "no")
-            bench.retire()
+                result, _ = best_generated(bench, workload_of(op, shape, asked.dtype), ["eager"], asked.budget)
+                claim = result.hypothesis
+                predicted = "{:.2f} to {:.2f}".format(*claim.predicted_range) if claim.predicted_range else "nothing"
+                held.append(bool(claim.predicted_range and result.held))  # a disturbed case counts as a miss
+                outcome = "doubtful" if result.disturbance else "yes" if held[-1] else "no"
+                row(op, shape, claim.limit, predicted, result.speedup["eager"].estimate, outcome)
         print(f"\nInside the predicted range: {sum(held)} of {len(held)} ({sum(held) / len(held):.0%})")

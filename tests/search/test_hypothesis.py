@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 from importlib import resources
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,13 +9,16 @@ from kexp.bench.roofline import work
 from kexp.bench.roofline.cost import CostModel
 from kexp.bench.roofline.roof import bytes_moved, working_set_bytes
 from kexp.bench.roofline.work import work_of
-from kexp.records import Candidate, Ceilings, OpSpec, ShapeResult, Workload
+from kexp.kernels.formula import Formula, Operation
+from kexp.kernels.layer_specs import GroupNorm
+from kexp.records import Candidate, Ceilings, DeviceSpec, OpSpec, ShapeResult, Workload
 from kexp.search import context, hypothesis
 from kexp.workflows.config.defaults import read_option
 
 SIZES = (1 << 15, 1 << 21, 1 << 25, 1 << 29)
 RATES = (200e9, 150e9, 50e9, 20e9)
 CEILINGS = Ceilings(SIZES, RATES, RATES, {"float32": 300e9}, 1000, "native", False, 2000, SIZES[:3])
+BENCH = SimpleNamespace(device=DeviceSpec("cpu", 2))
 
 
 def model_of(op, shape, **measured):
@@ -53,9 +57,9 @@ def test_a_function_costs_what_it_was_measured_to_cost():
 def test_the_prediction_is_the_median_of_three_so_one_slow_moment_does_not_set_it(monkeypatch):
     workload = model_of("gelu", (1, 768))[0]
     models, times_ns = (model_of("gelu", (1, 768), call_ns=each)[1] for each in (9000, 1000, 1000)), [4000, 9000, 4100]
-    monkeypatch.setattr(context, "cost_model", lambda *arguments: next(models))
+    monkeypatch.setattr(context, "remeasured", lambda *arguments: next(models))
     monkeypatch.setattr(context, "steady_times_ns", lambda *arguments: {"eager": times_ns.pop(0)})
-    model, eager_ns = context.prediction(None, workload, None, CEILINGS, 1, budget=1)
+    model, eager_ns = context.prediction(BENCH, workload, None, CEILINGS, 1, budget=1)
     assert (model.ceilings.call_ns, eager_ns) == (1000, 4100)
 
 
@@ -63,20 +67,43 @@ def test_the_prediction_is_the_median_of_three_so_one_slow_moment_does_not_set_i
 def test_a_larger_search_samples_its_prediction_more_often_unless_eager_is_slow(monkeypatch, budget, seconds, samples):
     (workload, model), seeds = model_of("gelu", (1, 768)), []
     monkeypatch.setattr(context, "PREDICTING_S", seconds)
-    monkeypatch.setattr(context, "cost_model", lambda *arguments: model)
+    monkeypatch.setattr(context, "remeasured", lambda *arguments: model)
     monkeypatch.setattr(context, "steady_times_ns", lambda *arguments: seeds.append(arguments[-1]) or {"eager": 4000})
-    context.prediction(None, workload, None, CEILINGS, 1, budget)
+    context.prediction(BENCH, workload, None, CEILINGS, 1, budget)
     assert seeds == list(range(samples))
 
 
 @pytest.mark.parametrize(
     ("shape", "share"),
-    [((1, 128, 7, 7), 1), ((1, 128, 1, 200), 4 / 9 * 2), ((2, 128, 7, 7), 4 / 9 * 64 / 49), ((1, 128, 28, 28), 4 / 9)],
+    [
+        ((1, 128, 7, 7), 1),
+        ((1, 128, 1, 201), 1),
+        ((1, 128, 1, 200), 4 / 9 * 2),
+        ((2, 128, 7, 7), 4 / 9 * 64 / 49),
+        ((1, 128, 28, 28), 4 / 9),
+    ],
 )
 def test_a_convolution_is_priced_by_the_method_that_its_kernel_takes(shape, share):
     workload, model = model_of("conv", shape)
     direct = 2 * 9 * math.prod(shape) * workload.op.options["out_channels"]
     assert model.work.gemm_flops == pytest.approx(share * direct)
+
+
+def test_attention_pays_to_transpose_its_queries_and_not_its_keys():
+    workload = model_of("attention", (1, 12, 16, 64))[0]
+    few, many = (
+        work_of(replace(workload, op=OpSpec("attention", workload.op.options | {"keys": keys}))) for keys in (16, 4096)
+    )
+    assert many.instructions - few.instructions == work.SCORE * 12 * 16 * (4096 - 16)
+
+
+def test_a_group_norm_pays_for_its_epilogue():
+    silu = Formula((("element", "float32"),), (Operation("F.silu", ("element0",), ()),), ("value0",), 64)
+    plain, fused = (
+        work_of(GroupNorm("float32", 64, 8, 1e-5, True, True, epilogue).workload(784)) for epilogue in (None, silu)
+    )
+    assert not plain.functions and fused.functions["exp"] == 64 * 784
+    assert fused.instructions > plain.instructions
 
 
 def test_the_cost_model_and_the_kernel_agree_on_the_smallest_image_for_winograd():

@@ -9,7 +9,7 @@ from kexp.records import Ceilings
 
 # What generated kernels reach. `scripts/benchmark hypothesis` tests these on a machine.
 CALL_COST, TENSOR_COST = 1.3, 0.8  # in eager ops on one element: Python's guards, and allocating the outputs
-MEMORY_SHARE = 0.75  # unless it maps elements in the order of their addresses, as the probes do
+MEMORY_SHARE = 0.75  # unless it makes one pass in the order of the addresses, as the probes do
 GEMM_SHARE = 0.8
 VECTOR_SHARE = 0.8
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from kexp import ops
 from kexp.kernels.conv_spec import Conv
+from kexp.kernels.cpp.rows.passes import loop_count
 from kexp.kernels.family import Unfit
+from kexp.kernels.formula import epilogue_plan
 from kexp.kernels.layer_specs import Bmm, Cumsum, GroupNorm, Pool, Reduce
 from kexp.kernels.rowir.nodes import REDUCTIONS, Plan, Program
 from kexp.kernels.spec import Attention, Gemm, GemmChain, Rope, RowKernel, RowOp, spec_of
@@ -28,7 +30,7 @@ FOLD = 500  # for a row, while a reduction folds its lanes or RoPE starts on it
 PERIOD = 320  # for a row, on the two integer divisions that find it in a periodic operand
 SCORE = 8  # on attention's maximum and sum, beside exp2
 TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
-KEYS = 12  # for an element of attention's keys, which are transposed within the cache
+QUERY = 12  # for an element of attention's queries, which are transposed within the cache, and of its result
 WINOGRAD = 16  # for an element of the input or the output
 NORMALISING = 9  # for an element of a group norm, over all its passes
 ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
@@ -70,9 +72,9 @@ def work_of(workload: Workload) -> Work:
         case Rope():
             return Work(4, counts.flops + FOLD * math.prod(shape[:-1]))
         case Attention():
-            batch, heads, queries, width, keys = shape
-            scores, transposed = counts.flops / (4 * width), batch * heads * keys * width if queries > 1 else 0
-            return Work(7, SCORE * scores + KEYS * transposed, {"exp2": scores}, counts.flops)
+            batch, heads, queries, width, _ = shape
+            scores, transposed = counts.flops / (4 * width), batch * heads * queries * width if queries > 1 else 0
+            return Work(7, SCORE * scores + QUERY * transposed, {"exp2": scores}, counts.flops)
         case Conv():
             return _convolution(spec, shape, counts, options)
         case Pool():
@@ -81,7 +83,9 @@ def work_of(workload: Workload) -> Work:
             lines = 0 if spec.channels_last else elements / shape[-1] / math.prod(spec.stride[:-1])
             return Work(6, TAP * counts.elements_written * math.prod(spec.size) + LINE * lines)
         case GroupNorm():
-            return Work(9, NORMALISING * elements, overlap=IN_PHASES)
+            epilogue = epilogue_plan(spec.epilogue) if spec.epilogue else None
+            instructions, timed = _priced(_steps(epilogue.stages[0].program, elements) if epilogue else Counter())
+            return Work(9, NORMALISING * elements + instructions, timed, overlap=IN_PHASES)
         case Reduce():
             functions: dict[str, float] = {"exp": elements} if spec.kind == "logsumexp" else {}
             return Work(5, elements * REDUCING.get(spec.kind, 1), functions)
@@ -99,25 +103,30 @@ def work_of(workload: Workload) -> Work:
 def _rows(plan: Plan, lead: Shape) -> Work:
     steps, idle = Counter[str](), 0
     for stage, (rows, width, *_) in zip(plan.stages, plan.sizes(lead), strict=True):
-        for node in stage.program.nodes:
-            if node.op in REDUCTIONS or node.kind in ("element", "column"):
-                steps[node.op] += rows * width
-            if node.op in REDUCTIONS and not stage.program.strided:
-                idle += rows * FOLD
+        steps += _steps(stage.program, rows * width)
+        if not stage.program.strided:
+            idle += rows * FOLD * sum(node.op in REDUCTIONS for node in stage.program.nodes)
         idle += rows * PERIOD * sum(operand.periodic for operand in stage.program.operands)
+    instructions, functions = _priced(steps)
+    is_streamed = all(loop_count(stage.program) <= 1 and not stage.program.strided for stage in plan.stages)
     return Work(
         len(plan.inputs) + len(plan.made),
-        idle + sum(INSTRUCTIONS.get(op, 1) * count for op, count in steps.items() if op not in FUNCTIONS),
-        {op: count for op, count in steps.items() if op in FUNCTIONS},
+        idle + instructions,
+        functions,
         launches=len(plan.stages),
-        overlap=STREAMED if all(_is_one_pass(stage.program) for stage in plan.stages) else PIPELINED,
+        overlap=STREAMED if is_streamed else PIPELINED,
     )
 
 
-def _is_one_pass(program: Program) -> bool:
-    """It maps its rows or it reduces them, but never goes back over one."""
-    reductions = sum(node.op in REDUCTIONS for node in program.nodes)
-    return reductions + any(output.kind == "element" for output in program.outputs) <= 1
+def _steps(program: Program, elements: int) -> Counter[str]:
+    each = Counter(node.op for node in program.nodes if node.op in REDUCTIONS or node.kind in ("element", "column"))
+    return Counter({op: count * elements for op, count in each.items()})
+
+
+def _priced(steps: Counter[str]) -> tuple[float, dict[str, float]]:
+    """Return the plain instructions, and the calls of each function."""
+    instructions = sum(INSTRUCTIONS.get(op, 1) * count for op, count in steps.items() if op not in FUNCTIONS)
+    return instructions, {op: count for op, count in steps.items() if op in FUNCTIONS}
 
 
 def _convolution(spec: Conv, shape: Shape, counts: Counts, options: dict[str, Any]) -> Work:

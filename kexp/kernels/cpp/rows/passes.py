@@ -144,6 +144,13 @@ def _level(output: Output, depths: list[int]) -> int:
     return max(depths) if output.kind == "column" else depths[output.node]
 
 
+def loop_count(program: Program) -> int:
+    """Return how many of the program's passes loop over the row."""
+    depth = _depths(program)
+    reducing = {depth[place] - 1 for place, node in enumerate(program.nodes) if node.op in REDUCTIONS}
+    return len(reducing | {_level(output, depth) for output in program.outputs if output.kind != "row"})
+
+
 def passes(program: Program, kept: list[int], layout: Addressing) -> list[Pass]:
     """Split a program into passes. Each output is stored by the earliest pass that can compute it."""
     nodes, depth, found = program.nodes, _depths(program), []

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kexp.kernels.cpp.rows.passes import kept_values, passes
-from kexp.kernels.cpp.rows.render import ALONG_ROWS, Tuning
+from kexp.kernels.cpp.rows.passes import kept_values, loop_count
+from kexp.kernels.cpp.rows.render import Tuning
 from kexp.kernels.rowir.nodes import Operand, Output, Plan
 from kexp.records import Shape
 from kexp.runtime import isa
@@ -58,7 +58,7 @@ def space(plan: Plan, sizes: list[Shape], threads: int) -> Space:
         choices["accumulators"] = {4: 0, 2: 2.2, 8: 2.4}
         if kept_values(program):
             choices["keep"] = {True: 0, False: 1.1}
-        if sum(bool(one.loop) for one in passes(program, [], ALONG_ROWS)) > 1 and rows >= OVERLAP_FROM_ROWS * threads:
+        if loop_count(program) > 1 and rows >= OVERLAP_FROM_ROWS * threads:
             choices["overlap"] = {True: 0, False: 0.6}
             choices["unroll"] = {2: 0, 4: 0.4, 8: 2}  # a loop that holds every pass is long already
         if width < 4 * widest_lanes():
