@@ -16,6 +16,7 @@ class Point:
     place: int  # among the chart's labels
     speedup: Interval | None  # None is drawn as a cross on the axis
     colour: str
+    doubtful: bool  # drawn hollow
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Chart:
     points: Sequence[Point]
     lines: Mapping[str, Sequence[tuple[int, float]]]  # by name: places and speedups
     stepped: bool = False
+
+    @property
+    def caption(self) -> str:
+        return self.title + "; a hollow dot's times are doubtful" * any(point.doubtful for point in self.points)
 
     def data_uri(self) -> str:
         import matplotlib  # takes a second, which only a page needs
@@ -42,11 +47,12 @@ class Chart:
                     axes.plot(point.place, 0, "x", color=point.colour, markersize=9, clip_on=False)
                     continue
                 ends = [[abs((end or speedup.estimate) - speedup.estimate)] for end in (speedup.low, speedup.high)]
-                axes.errorbar(point.place, speedup.estimate, ends, marker="o", capsize=3, color=point.colour)
+                face = "white" if point.doubtful else point.colour
+                axes.errorbar(point.place, speedup.estimate, ends, marker="o", mfc=face, capsize=3, color=point.colour)
             every = -(-len(self.labels) // _MOST_LABELS)
             axes.set_xticks(range(0, len(self.labels), every), [label[-24:] for label in self.labels[::every]])
             axes.tick_params("x", labelrotation=30 if sum(map(len, self.labels[::every])) > 90 else 0)
-            axes.set(title=self.title, ylabel="speedup over eager", xlim=(-0.5, len(self.labels) - 0.5), ylim=0)
+            axes.set(title=self.caption, ylabel="speedup over eager", xlim=(-0.5, len(self.labels) - 0.5), ylim=0)
             axes.grid(axis="y", alpha=0.3)
             if any(self.lines):
                 figure.legend(lines[:_MOST_SERIES], list(self.lines)[:_MOST_SERIES], loc="outside right upper")

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from kexp.tracking.folder import StoredRun
-from kexp.tracking.summary import outcome, over_eager, speedups
+from kexp.tracking.summary import disturbance, outcome, over_eager, speedups
 
 GREEN, GREY, AMBER, RED = "#1a9850", "#8793a3", "#f0a020", "#d7191c"
 _FAULTS = ("wrong", "crashed", "timeout", "build_error")  # the worst first
@@ -52,6 +52,8 @@ def tags(run: StoredRun) -> dict[str, str]:
 
 def figures(result: dict[str, Any]) -> Iterator[tuple[str, float]]:
     """Of the fastest valid candidate, as geometric means over the shapes. `best` sorts before other keys."""
+    if disturbance(result):  # MLflow's charts could not mark the figures as doubtful
+        return
     for name, speedup in speedups(result).items():
         yield "best/speedup" if name == "eager" else f"best/speedup_over_{name}", speedup.estimate
     for key, field, scale in (("time_us", "time_ns", 1e-3), ("utilisation", "ceiling_fraction", 1)):

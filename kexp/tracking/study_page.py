@@ -12,7 +12,7 @@ from kexp.tracking.folder import StoredRun
 from kexp.tracking.lookup import stored_runs
 from kexp.tracking.pages import Page
 from kexp.tracking.store import Store
-from kexp.tracking.summary import over_eager, speedups
+from kexp.tracking.summary import disturbance, over_eager, speedups
 
 _WHY_LIMIT = 240  # characters
 
@@ -29,7 +29,7 @@ def study_page(store: Store, name: str) -> Page:
         spent = (result.get("study") or {}).get("spent", int(run.manifest.tags.get("attempts_spent", spent)))
         incumbent = speedup.estimate if speedup and verdict == "promoted" else incumbent
         steps.append((place, incumbent))
-        points.append(Point(place, speedup, glance.colour(verdict)))
+        points.append(Point(place, speedup, glance.colour(verdict), bool(disturbance(result))))
         rows.append(
             {
                 "run": run.manifest.name.partition(" ")[0],

@@ -8,7 +8,7 @@ from typing import Any
 from kexp.tracking import glance
 from kexp.tracking.charts import Chart, Point
 from kexp.tracking.pages import Page
-from kexp.tracking.summary import over_eager, speedups
+from kexp.tracking.summary import disturbance, over_eager, speedups
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ def _chart(jobs: Sequence[Job], axis: str, keys: Sequence[str]) -> Chart:
     labels = list(dict.fromkeys(job.overrides.get(axis, "") for job in jobs))
     points, lines = [], defaultdict(list)
     for job in jobs:
-        place, speedup = labels.index(job.overrides.get(axis, "")), speedups(job.result or {}).get("eager")
-        points.append(Point(place, speedup, glance.colour(job.verdict)))
+        result = job.result or {}
+        place, speedup = labels.index(job.overrides.get(axis, "")), speedups(result).get("eager")
+        points.append(Point(place, speedup, glance.colour(job.verdict), bool(disturbance(result))))
         if speedup:
             others = " ".join(f"{key}={job.overrides.get(key, '')[-24:]}" for key in keys if key != axis)
             lines[others].append((place, speedup.estimate))

@@ -1,7 +1,12 @@
+import base64
 import html
+import re
 
 import pytest
 
+from kexp.records import Interval
+from kexp.tracking import glance
+from kexp.tracking.charts import Chart, Point
 from kexp.tracking.connection import connect
 from kexp.tracking.study_page import study_page
 from kexp.tracking.summary import headline
@@ -38,6 +43,18 @@ def test_a_speedup_from_disturbed_times_is_marked_wherever_it_is_shown(store, re
         assert "2.00x" in text and ("doubtful" in text) == bool(disturbance)
     assert ("<td>doubtful: 2.00x" in (run.folder / "report.html").read_text()) == bool(disturbance)
     assert ("a busy core" in lead) == bool(disturbance)
+    assert ("best/speedup" in dict(glance.figures(run.result))) != bool(disturbance)
+
+    jobs = [Job(number, {"seed": str(number)}, None, run.result) for number in range(2)]
+    for chart in (*page.charts, *sweep_page("s", jobs).charts):
+        assert ("doubtful" in chart.caption) == bool(disturbance)
+
+
+def test_a_doubtful_point_is_drawn_hollow():
+    solid, hollow = (Point(0, Interval(2, 1.9, 2.1), glance.GREEN, doubtful) for doubtful in (False, True))
+    for point, face in ((solid, glance.GREEN), (hollow, "#ffffff")):
+        svg = base64.b64decode(Chart("", ["a"], [point], {}).data_uri().partition(",")[2]).decode()
+        assert re.findall(rf'<use [^>]*"fill: (#\w+); stroke: {glance.GREEN}', svg)[-1] == face
 
 
 def test_a_sweep_has_a_chart_along_each_key_that_it_varies(tmp_path):
