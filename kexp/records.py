@@ -203,6 +203,7 @@ class Ceilings:
     # Only where they were measured for one workload, on a CPU:
     streaming_speedup: float | None = None  # of a copy whose stores bypass the caches, over a plain one
     function_per_s: dict[str, float] = field(default_factory=dict)  # elements, through its exp, erf and the like
+    cycles_per_s: float | None = None  # of all threads together
 
 
 @dataclass(frozen=True)

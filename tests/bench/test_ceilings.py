@@ -62,13 +62,13 @@ def test_a_weight_is_counted_at_the_size_in_which_it_is_packed(tmp_path, op, sto
 @pytest.mark.parametrize(("op", "shape"), [("gelu", (1, 8)), ("gelu", (100, 1000)), ("matmul", (500, 500, 500))])
 def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch, op, shape, cache):
     rates = {"read": 50e9, "copies": (40e9, 10e9), "in_registers": 5e10, "waking_ns": 0, "function": 7e9}
-    for name, rate in rates.items():
+    for name, rate in (rates | {"cycles": 6e9}).items():
         monkeypatch.setattr(probes.NativeProbes, name, lambda *arguments, rate=rate: rate)
     monkeypatch.setattr(measure, "dispatch_ns", lambda device: 1000)
     cached = Ceilings((1 << 20,), (100e9,), (80e9,), {"float32": 1e11}, 500, "native")
     workload, context = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
     ceilings = ceilings_now(context, working_set_bytes(workload, cached, cache), ["exp"], cached, 1)
-    assert (ceilings.streaming_speedup, ceilings.function_per_s) == (0.25, {"exp": 7e9})
+    assert (ceilings.streaming_speedup, ceilings.function_per_s, ceilings.cycles_per_s) == (0.25, {"exp": 7e9}, 6e9)
     now = roof_of(workload, ceilings, cache)
     assert now.floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
 

@@ -54,6 +54,16 @@ def test_a_function_costs_what_it_was_measured_to_cost():
     assert slow.cost().compute - fast.cost().compute == pytest.approx(50_000)
 
 
+@pytest.mark.parametrize(("op", "shape"), [("argmax", (8, 768)), ("softmax", (64, 16)), ("pool", (1, 8, 28, 28))])
+def test_a_wait_is_shortened_by_the_clock_and_not_by_more_vector_units(op, shape):
+    def compute_ns(flops, cycles):
+        return model_of(op, shape, flops_per_s={"float32": flops}, cycles_per_s=cycles)[1].cost().compute
+
+    waiting_ns = model_of(op, shape)[1].work.cycles
+    assert waiting_ns > 0 and compute_ns(1e20, 1e9) == pytest.approx(waiting_ns)
+    assert compute_ns(1e11, 1e9) - compute_ns(1e11, 2e9) == pytest.approx(waiting_ns / 2)
+
+
 def test_the_prediction_is_the_median_of_three_so_one_slow_moment_does_not_set_it(monkeypatch):
     workload = model_of("gelu", (1, 768))[0]
     models, times_ns = (model_of("gelu", (1, 768), call_ns=each)[1] for each in (9000, 1000, 1000)), [4000, 9000, 4100]

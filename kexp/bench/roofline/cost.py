@@ -12,6 +12,7 @@ CALL_COST, TENSOR_COST = 1.3, 0.8  # in eager ops on one element: Python's guard
 MEMORY_SHARE = 0.75  # unless it makes one pass in the order of the addresses, as the probes do
 GEMM_SHARE = 0.8
 VECTOR_SHARE = 0.8
+FLOPS_PER_CYCLE = 64  # assumed where the clock was not measured
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class CostModel:
             for name, count in work.functions.items()
         )
         gemm_s = work.gemm_flops / ceilings.flops_per_s[self.dtype] / GEMM_SHARE
-        return gemm_s + work.instructions / instructions_per_s + functions_s
+        waiting_s = work.cycles / (ceilings.cycles_per_s or ceilings.flops_per_s["float32"] / FLOPS_PER_CYCLE)
+        return gemm_s + work.instructions / instructions_per_s + functions_s + waiting_s
 
     @property
     def cache_level(self) -> str:

@@ -70,6 +70,7 @@ def ceilings_now(
         call_ns=steady(_one_call_ns, device),
         waking_ns=steady(probes.waking_ns),
         streaming_speedup=streaming / plain,
+        cycles_per_s=steady(probes.cycles),
         function_per_s={name: steady(probes.function, name) for name in functions},
     )
 

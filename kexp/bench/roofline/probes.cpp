@@ -100,6 +100,17 @@ static void dot_bfloat16(int64_t repeats, int64_t threads) {
 #endif
 }
 
+// One multiply-add in each repeat, which waits for the one before.
+static void one_chain(int64_t repeats, int64_t threads) {
+    kexp::parallel(threads, [=](int, int) {
+        Vector value = {}, a = Vector{} + 0.7f, b = Vector{} + 1.3e-3f;
+        for (int64_t repeat = 0; repeat < repeats; repeat++) {
+            value = value * a + b;
+            keep(value);
+        }
+    });
+}
+
 // The kernels' own functions, each on values that are ordinary for it.
 #define FUNCTION_PROBE(name, expression) \
     static void apply_##name(const kexp::vec* from, kexp::vec* to, int64_t bytes, int64_t repeats, int64_t threads) { \
@@ -132,3 +143,4 @@ KEXP_EXPORT(copy_cached)
 KEXP_EXPORT(copy_streaming)
 KEXP_EXPORT(multiply_add)
 KEXP_EXPORT(dot_bfloat16)
+KEXP_EXPORT(one_chain)

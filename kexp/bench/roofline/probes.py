@@ -19,6 +19,7 @@ TRIALS = 5
 HEAP_GROWING_CALLS = 3000  # in a new process, page faults make the first thousand or so five times slower
 FUNCTION_BYTES = 8 << 10  # of each thread's input, which stays in L1 with its output
 SLOW_PRODUCT_NS = 3e6  # a GEMM that takes this long is at its peak rate, or the device lacks the dtype
+MULTIPLY_ADD_CYCLES = 4  # its latency, on current x86 and Arm cores
 PRODUCT_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 
 
@@ -109,6 +110,10 @@ class NativeProbes(TorchProbes):
         loop, products = ("dot_bfloat16", 2) if dtype is torch.bfloat16 else ("multiply_add", 1)
         per_repeat = products * self.library.flops_per_repeat() * self.device.spec.threads
         return per_repeat / self._repeat_ns(loop, trials=trials) * 1e9
+
+    def cycles(self) -> float:
+        """Of all threads together. A virtual machine does not tell its clock."""
+        return MULTIPLY_ADD_CYCLES * self.device.spec.threads / self._repeat_ns("one_chain") * 1e9
 
     def function(self, name: str) -> float:
         """Elements through one of the kernels' functions, such as exp."""

@@ -25,18 +25,21 @@ INSTRUCTIONS = {  # any other step of a row program takes one
     **dict.fromkeys(("add", "sub", "mul", "load"), 0.5),  # they pair up in multiply-adds, or have ports of their own
     **dict.fromkeys(("max", "min", "maximum", "minimum"), 2),  # they propagate NaN
 }
-# The issue slots, idle ones included, that the templates in cpp/include spend:
-FOLD = 500  # for a row, while a reduction folds its lanes or RoPE starts on it
-PERIOD = 320  # for a row, on the two integer divisions that find it in a periodic operand
+# The cycles for which the templates in cpp/include wait on a chain of results, however many vector units there are:
+FOLD = 20  # for a row, while a reduction folds its lanes or RoPE starts on it
+PERIOD = 12.5  # for a row, on the two integer divisions that find it in a periodic operand
+LINE = 98  # to set up a line of a pooling's channels-first outputs
+TRACKING = 0.55  # for an element of an argmax, whose comparison needs the one before
+# The issue slots, idle ones included, that they spend:
 SCORE = 8  # on attention's maximum and sum, beside exp2
 TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
 QUERY = 12  # for an element of attention's queries, which are transposed within the cache, and of its result
 WINOGRAD = 16  # for an element of the input or the output
 NORMALISING = 9  # for an element of a group norm, over all its passes
 ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
-TAP, LINE = 5, 2500  # for a pooling window's element, and to set up a line of channels-first outputs
+TAP = 5  # for a pooling window's element
 PREFIX = 26  # for an element of a running sum along the last axis, which is in float64
-REDUCING = {"argmax": 14, "argmin": 14, "amax": 2, "amin": 2, "logsumexp": 5}
+REDUCING = {"amax": 2, "amin": 2, "logsumexp": 5}
 
 MIN_WINOGRAD_TILES = 24  # as in winograd.h, which convolves a smaller image directly
 
@@ -57,6 +60,7 @@ class Work:
     launches: int = 1
     overlap: float = PIPELINED
     packed_bytes: int = 0  # of a GEMM's operand that is no constant, and so is copied in each call
+    cycles: float = 0  # spent waiting
 
 
 def work_of(workload: Workload) -> Work:
@@ -70,7 +74,7 @@ def work_of(workload: Workload) -> Work:
         case RowOp() | RowKernel():
             return _rows(spec.plan, shape)
         case Rope():
-            return Work(4, counts.flops + FOLD * math.prod(shape[:-1]))
+            return Work(4, counts.flops, cycles=FOLD * math.prod(shape[:-1]))
         case Attention():
             batch, heads, queries, width, _ = shape
             scores, transposed = counts.flops / (4 * width), batch * heads * queries * width if queries > 1 else 0
@@ -81,11 +85,13 @@ def work_of(workload: Workload) -> Work:
             if spec.adaptive:
                 return Work(6, TAP * elements)
             lines = 0 if spec.channels_last else elements / shape[-1] / math.prod(spec.stride[:-1])
-            return Work(6, TAP * counts.elements_written * math.prod(spec.size) + LINE * lines)
+            return Work(6, TAP * counts.elements_written * math.prod(spec.size), cycles=LINE * lines)
         case GroupNorm():
             epilogue = epilogue_plan(spec.epilogue) if spec.epilogue else None
             instructions, timed = _priced(_steps(epilogue.stages[0].program, elements) if epilogue else Counter())
             return Work(9, NORMALISING * elements + instructions, timed, overlap=IN_PHASES)
+        case Reduce(kind="argmax" | "argmin"):
+            return Work(5, cycles=TRACKING * elements)
         case Reduce():
             functions: dict[str, float] = {"exp": elements} if spec.kind == "logsumexp" else {}
             return Work(5, elements * REDUCING.get(spec.kind, 1), functions)
@@ -101,7 +107,7 @@ def work_of(workload: Workload) -> Work:
 
 
 def _rows(plan: Plan, lead: Shape) -> Work:
-    steps, idle = Counter[str](), 0
+    steps, idle = Counter[str](), 0.0
     for stage, (rows, width, *_) in zip(plan.stages, plan.sizes(lead), strict=True):
         steps += _steps(stage.program, rows * width)
         if not stage.program.strided:
@@ -111,10 +117,11 @@ def _rows(plan: Plan, lead: Shape) -> Work:
     is_streamed = all(loop_count(stage.program) <= 1 and not stage.program.strided for stage in plan.stages)
     return Work(
         len(plan.inputs) + len(plan.made),
-        idle + instructions,
+        instructions,
         functions,
         launches=len(plan.stages),
         overlap=STREAMED if is_streamed else PIPELINED,
+        cycles=idle,
     )
 
 
