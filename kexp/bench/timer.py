@@ -28,6 +28,8 @@ GPU_BLOCK_NS = 2_000_000  # there, starting and ending a block takes tens of mic
 ARM_NS = 16_000_000  # per arm and replicate: about the cost of setting up a random placement
 ROUNDS = range(4, 65, 2)  # even, so that every order also runs reversed
 LONG_CALL_NS = 20_000_000  # what the previous arm left in the caches no longer matters to a call of this length
+# A CPU's last-level cache takes in an arm's data over several passes: a second call may take twice as long as a fifth.
+WARMING_CALLS, SHORT_CALL_NS = 4, 1_000_000
 STEADY, STEADY_BLOCKS = 1.15, 3  # warm-up ends when this many blocks in a row are this close
 STRAY_FAULTS = 8  # the interpreter's own; a growing heap makes hundreds
 MAX_WARM_UP_BLOCKS = 16
@@ -89,12 +91,13 @@ class Timer:
         longest_ns = max(self.block_ns, *call_ns.values())
         rounds = max(count for count in ROUNDS if count == ROUNDS[0] or count * longest_ns <= ARM_NS)
         turns = schedule(list(kernels), rounds, interleaved, rng)
+        warming = self._warming_calls(min(call_ns.values()))
         gc.disable()
         with self.device.watch() as conditions:
             for previous, arm in itertools.pairwise(["", *turns]):
                 self._mark(arm)
-                if arm != previous and call_ns[arm] < LONG_CALL_NS:  # an untimed call warms the caches for it
-                    self.device.time_block(kernels[arm], iter(inputs), 1)
+                if arm != previous and call_ns[arm] < LONG_CALL_NS:
+                    self.device.time_block(kernels[arm], iter(inputs), warming)
                 faults[arm] -= host.page_faults()
                 block = self.device.time_block(kernels[arm], iter(inputs), calls[arm])
                 faults[arm] += host.page_faults()
@@ -111,6 +114,11 @@ class Timer:
         """What the timing loop itself adds to each call."""
         calls = iter(self.inputs(random.Random(0)))
         return min(self.device.time_block(lambda *arguments: None, calls, 1000).call_ns for _ in range(5))
+
+    def _warming_calls(self, shortest_ns: float) -> int:
+        """The untimed calls that start a turn. The arms share one number, so that none is warmer than another."""
+        spec = self.device.spec
+        return WARMING_CALLS if (spec.kind, spec.cache) == ("cpu", "hot") and shortest_ns < SHORT_CALL_NS else 1
 
     def _warm_up(self, kernel: Kernel, inputs: Inputs) -> float:
         """Runs blocks until their time settles and the heap stops growing, and returns the time per call."""

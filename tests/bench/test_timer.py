@@ -93,3 +93,17 @@ def test_a_cold_cache_rotates_through_twice_its_size():
     addresses = collections.Counter(address for _, address, _ in calls_of(0, "cold")[0])
     assert len(addresses) * 4 * 64 * 4 > 2 * 4096
     assert len({address for _, address, _ in calls_of(0)[0]}) == 1
+
+
+def test_no_arm_is_timed_while_the_cache_is_still_taking_in_its_data():
+    class SlowToWarm(FixedClock):
+        """An arm's first four calls after another's take twice as long."""
+
+        def time_block(self, kernel, calls, count):
+            output = super().time_block(kernel, calls, count).output
+            return Block(100_000 if called[-5:] == [called[-1]] * 5 else 200_000, output)
+
+    called = []
+    loaders = {arm: lambda arm=arm: lambda x: called.append(arm) or torch.softmax(x, -1) for arm in "ab"}
+    replicate = Timer(WORKLOAD, SlowToWarm(DeviceSpec()), 0).replicate(loaders, 0)
+    assert {ns for timing in replicate.timings.values() for ns in timing.samples_ns} == {100_000}
