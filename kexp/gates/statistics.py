@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import geometric_mean, median
+from statistics import geometric_mean, median, stdev
 
 from kexp.records import Interval, Replicate
 
 INTERVAL_VALUES = 6  # the fewest values whose range contains the true median at least 95% of the time
+DRIFT = 2.57  # standard deviations: Student's t at 95%, where the deviation rests on six independent values
 
 
 def log_ratios(replicate: Replicate, over: str = "incumbent", arm: str = "candidate") -> list[float]:
@@ -47,17 +48,22 @@ def speedup(replicates: Sequence[Replicate], over: str, arm: str = "candidate") 
     return median_interval([math.exp(log_speedup(replicate, over, arm)) for replicate in replicates])
 
 
-def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str) -> Interval:
+def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str, is_brief: bool = False) -> Interval:
     """For replicates close in time, and so correlated: use their range, which needs only six to be independent.
 
     On a shared host, `speedup`'s interval from 11 such replicates contained the long-run median 71% of the time.
     Where six processes gave two replicates each, no process is lost with the lowest and the highest, so those go.
+
+    A shared host drifts over minutes about as much as over seconds, and no averaging within seconds removes that. So a
+    brief sitting counts as a single draw, which may be as far off as any one of its replicates.
     """
     timed = [replicate for replicate in replicates if over in replicate.timings]
     ratios = sorted(math.exp(log_speedup(replicate, over)) for replicate in timed)
     repeating = sum(count > 1 for count in Counter(replicate.worker for replicate in timed).values())
     trim = 1 if repeating >= INTERVAL_VALUES else 0
-    return Interval(median(ratios), ratios[trim], ratios[-1 - trim])
+    centre, low, high = median(ratios), ratios[trim], ratios[-1 - trim]
+    margin = math.exp(DRIFT * stdev(math.log(min(max(ratio, low), high)) for ratio in ratios)) if is_brief else 1
+    return Interval(centre, min(low, centre / margin), max(high, centre * margin))
 
 
 def pooled(intervals: Sequence[Interval]) -> Interval:

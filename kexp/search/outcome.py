@@ -41,7 +41,7 @@ def interval_caveat(decisions: Sequence[Decision], speedup: Mapping[str, Interva
     if rival in unclear:
         pooled_in = ", and it includes shapes that were not promoted" if set(decisions) != {"promoted"} else ""
         sentences.append(
-            f"The interval over {rival} does not show a gain by itself: it is the range of a few later "
+            f"The interval over {rival} does not show a gain by itself: it spans the scatter of a few later "
             f"replicates, which slow ones widen{pooled_in}. The gate decided on separate replicates."
         )
     if others := [name for name in unclear if name != rival]:

@@ -110,8 +110,8 @@ class Stages:
             return (yield from self.report({name: arms[name] for name in arms if name != failed.arm}, span_s))
         if cause := self.disturbance(replicates):
             yield Note(doubt(cause))
-        baselines = [name for name in arms if name != "candidate"]
-        return replicates, {name: statistics.speedup_in_one_sitting(replicates, name) for name in baselines}
+        baselines, is_brief = [name for name in arms if name != "candidate"], self.subject.is_quick_to_start
+        return replicates, {name: statistics.speedup_in_one_sitting(replicates, name, is_brief) for name in baselines}
 
     def disturbance(self, replicates: Sequence[Replicate]) -> str | None:
         return next(filter(None, map(self.gate.disturbance, replicates)), None)

@@ -47,3 +47,24 @@ def test_one_stray_replicate_widens_no_interval_that_six_processes_bound(workers
     replicates = [Replicate(0, each, worker=turn % workers) for turn, each in enumerate(timings)]
     interval = speedup_in_one_sitting([*replicates, Replicate(0, {"candidate": Timing((1.0,), 1)})], "eager")
     assert (interval.low, interval.high) == pytest.approx(ends)
+
+
+def sitting(speedups):
+    timings = [{"candidate": Timing((1.0,), 1), "eager": Timing((speedup,), 1)} for speedup in speedups]
+    return [Replicate(0, each, worker=turn % 6) for turn, each in enumerate(timings)]
+
+
+def test_a_brief_sitting_covers_the_median_of_a_host_that_drifts_as_much_as_it_scatters():
+    rng, covered = random.Random(0), {False: 0, True: 0}
+    for _ in range(1000):
+        drift = rng.gauss(0, 0.1)
+        replicates = sitting(rng.lognormvariate(drift, 0.1) for _ in range(24))
+        for is_brief in covered:
+            interval = speedup_in_one_sitting(replicates, "eager", is_brief)
+            covered[is_brief] += interval.low <= 1 <= interval.high
+    assert covered[False] < 900 and covered[True] >= 950
+
+
+def test_the_interval_of_a_quiet_machine_stays_narrow_beside_a_stray_replicate():
+    interval = speedup_in_one_sitting(sitting([*[1.99, 2.01] * 6, 9.0]), "eager", is_brief=True)
+    assert 1.95 < interval.low < 1.99 and 2.01 < interval.high < 2.05
