@@ -116,7 +116,7 @@ class Timer:
         return min(self.device.time_block(lambda *arguments: None, calls, 1000).call_ns for _ in range(5))
 
     def _warming_calls(self, shortest_ns: float) -> int:
-        """The untimed calls that start a turn. The arms share one number, so that none is warmer than another."""
+        """The untimed calls that start a turn. Warmed arms share one number, so that none is warmer than another."""
         spec = self.device.spec
         return WARMING_CALLS if (spec.kind, spec.cache) == ("cpu", "hot") and shortest_ns < SHORT_CALL_NS else 1
 

@@ -1,4 +1,4 @@
-"""Paired effects and distribution-free intervals."""
+"""Paired effects and their intervals."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from statistics import geometric_mean, median, stdev
 from kexp.records import Interval, Replicate
 
 INTERVAL_VALUES = 6  # the fewest values whose range contains the true median at least 95% of the time
-DRIFT = 2.57  # standard deviations: Student's t at 95%, where the deviation rests on six independent values
+MARGIN_DEVIATIONS = 2.57  # Student's t for six values; `scripts/benchmark intervals` measures what it covers
 
 
 def log_ratios(replicate: Replicate, over: str = "incumbent", arm: str = "candidate") -> list[float]:
@@ -54,16 +54,21 @@ def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str, is_brief:
     On a shared host, `speedup`'s interval from 11 such replicates contained the long-run median 71% of the time.
     Where six processes gave two replicates each, no process is lost with the lowest and the highest, so those go.
 
-    A shared host drifts over minutes about as much as over seconds, and no averaging within seconds removes that. So a
-    brief sitting counts as a single draw, which may be as far off as any one of its replicates.
+    A shared host can drift over minutes as much as its replicates scatter, and no averaging within seconds removes
+    that. So the median of a brief sitting is taken to be as uncertain as one replicate.
     """
     timed = [replicate for replicate in replicates if over in replicate.timings]
     ratios = sorted(math.exp(log_speedup(replicate, over)) for replicate in timed)
     repeating = sum(count > 1 for count in Counter(replicate.worker for replicate in timed).values())
     trim = 1 if repeating >= INTERVAL_VALUES else 0
-    centre, low, high = median(ratios), ratios[trim], ratios[-1 - trim]
-    margin = math.exp(DRIFT * stdev(math.log(min(max(ratio, low), high)) for ratio in ratios)) if is_brief else 1
-    return Interval(centre, min(low, centre / margin), max(high, centre * margin))
+    centre, margin = median(ratios), _drift_margin(ratios) if is_brief else 1
+    return Interval(centre, min(ratios[trim], centre / margin), max(ratios[-1 - trim], centre * margin))
+
+
+def _drift_margin(ordered: Sequence[float]) -> float:
+    """The ratios are winsorised, or a stray one would widen the interval on its other side too."""
+    winsorised = [ordered[1], *ordered[1:-1], ordered[-2]]
+    return math.exp(MARGIN_DEVIATIONS * stdev(map(math.log, winsorised)))
 
 
 def pooled(intervals: Sequence[Interval]) -> Interval:

@@ -68,3 +68,9 @@ def test_a_brief_sitting_covers_the_median_of_a_host_that_drifts_as_much_as_it_s
 def test_the_interval_of_a_quiet_machine_stays_narrow_beside_a_stray_replicate():
     interval = speedup_in_one_sitting(sitting([*[1.99, 2.01] * 6, 9.0]), "eager", is_brief=True)
     assert 1.95 < interval.low < 1.99 and 2.01 < interval.high < 2.05
+
+
+def test_a_stray_replicate_in_the_kernels_favour_does_not_lower_the_interval_of_one_process():
+    timings = [{"candidate": Timing((1.0,), 1), "compile": Timing((speedup,), 1)} for speedup in [2.0] * 11 + [6.0]]
+    interval = speedup_in_one_sitting([Replicate(0, each) for each in timings], "compile", is_brief=True)
+    assert (interval.low, interval.high) == pytest.approx((2, 6))
