@@ -198,12 +198,13 @@ class Ceilings:
     call_ns: float  # of an eager op on one element
     probes: str  # native or torch
     contended: bool = False  # other work got in the way, so the true ceilings are higher
-    waking_ns: float = 0  # of an empty parallel region on a CPU
+    waking_ns: float = 0  # of a parallel region on a CPU, beyond its work
     cache_bytes: tuple[int, ...] = ()  # that a CPU's threads have at each level, from L1 on
     # Only where they were measured for one workload, on a CPU:
     streaming_speedup: float | None = None  # of a copy whose stores bypass the caches, over a plain one
     function_per_s: dict[str, float] = field(default_factory=dict)  # elements, through its exp, erf and the like
     cycles_per_s: float | None = None  # of all threads together
+    tile_flops_per_s: float | None = None  # of its GEMM's register tile
 
 
 @dataclass(frozen=True)

@@ -52,10 +52,8 @@ def cost_model(bench: Bench, workload: Workload, ceilings: Ceilings) -> CostMode
 
 def remeasured(bench: Bench, model: CostModel, max_waiting_share: float) -> CostModel:
     """The model under the ceilings as they are now, or unchanged if the machine is disturbed."""
-    functions = list(model.work.functions)
     with suppress(JobFailed, Disturbed):
-        now = bench.run(roofline.ceilings_now, model.working_set_bytes, functions, model.ceilings, max_waiting_share)
-        return dataclasses.replace(model, ceilings=now)
+        return dataclasses.replace(model, ceilings=bench.run(roofline.ceilings_now, model, max_waiting_share))
     return model
 
 

@@ -9,11 +9,11 @@ import torch
 from kexp import devices
 from kexp.bench import ncu, stability
 from kexp.bench.roofline import beats_the_roof, ceilings_now, ceilings_of, measure, probes, roof_of
-from kexp.bench.roofline.roof import working_set_bytes
-from kexp.bench.roofline.work import FUNCTIONS
+from kexp.bench.roofline.work import FUNCTIONS, work_of
 from kexp.devices.device import Conditions
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
+from kexp.search.context import cost_model
 from kexp.workflows.config.defaults import configure
 from kexp.workflows.config.schema import OptimizeConfig
 from kexp.workflows.config.workloads import workloads
@@ -62,15 +62,45 @@ def test_a_weight_is_counted_at_the_size_in_which_it_is_packed(tmp_path, op, sto
 @pytest.mark.parametrize(("op", "shape"), [("gelu", (1, 8)), ("gelu", (100, 1000)), ("matmul", (500, 500, 500))])
 def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch, op, shape, cache):
     rates = {"read": 50e9, "copies": (40e9, 10e9), "in_registers": 5e10, "waking_ns": 0, "function": 7e9}
-    for name, rate in (rates | {"cycles": 6e9}).items():
+    for name, rate in (rates | {"cycles": 6e9, "tile": 4e10}).items():
         monkeypatch.setattr(probes.NativeProbes, name, lambda *arguments, rate=rate: rate)
     monkeypatch.setattr(measure, "dispatch_ns", lambda device: 1000)
     cached = Ceilings((1 << 20,), (100e9,), (80e9,), {"float32": 1e11}, 500, "native")
     workload, context = Workload(OpSpec(op), shape), SimpleNamespace(device=devices.make(DeviceSpec(cache=cache)))
-    ceilings = ceilings_now(context, working_set_bytes(workload, cached, cache), ["exp"], cached, 1)
-    assert (ceilings.streaming_speedup, ceilings.function_per_s, ceilings.cycles_per_s) == (0.25, {"exp": 7e9}, 6e9)
+    ceilings = ceilings_now(context, cost_model(SimpleNamespace(device=context.device.spec), workload, cached), 1)
+    assert (ceilings.streaming_speedup, ceilings.cycles_per_s) == (0.25, 6e9)
+    own_code = ({"normal_cdf": 7e9}, None) if op == "gelu" else ({}, 4e10)
+    assert (ceilings.function_per_s, ceilings.tile_flops_per_s) == own_code
     now = roof_of(workload, ceilings, cache)
     assert now.floor_ns == pytest.approx(2 * roof_of(workload, cached, cache).floor_ns)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "loop", "flops_per_s"),
+    [
+        ("linear", "float32", "tile_exact", 1e9),
+        ("linear", "bfloat16", "tile_bfloat16", 2e9),  # its FLOPs are counted in full, and two share a lane
+        ("linear_bfloat16", "float32", "tile_bfloat16", 1e9),
+        ("linear_int8", "float32", "tile_int8", 1e9),
+    ],
+)
+def test_a_gemm_is_priced_at_the_tile_of_its_own_precision(monkeypatch, op, dtype, loop, flops_per_s):
+    native = probes.NativeProbes(devices.make(DeviceSpec(threads=1)), 1024)
+    precision = work_of(Workload(OpSpec(op, {"has_bias": False}), (8, 64, 64), dtype)).precision
+    assert native.tile(precision, dtype) > 0
+    monkeypatch.setattr(native, "_repeat_ns", {loop: native.library.flops_per_tile()}.get)
+    assert native.tile(precision, dtype) == flops_per_s
+
+
+def test_waking_is_what_a_launch_takes_beyond_its_reading_and_an_idle_launch(monkeypatch):
+    def calls_ns(device, launch, arguments, count):
+        launch(*arguments)
+        return count * {(0, 1): 3000, (4096, 2): 20_000}[arguments]
+
+    native = probes.NativeProbes(devices.make(DeviceSpec(threads=2)), 4096)
+    monkeypatch.setattr(probes, "_calls_ns", calls_ns)
+    monkeypatch.setattr(native, "_repeat_ns", lambda *arguments: 12_000)
+    assert native.waking_ns(4096) == 5000
 
 
 def test_the_fastest_trial_counts_and_a_fixed_cost_is_spread_thin():

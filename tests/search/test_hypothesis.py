@@ -54,6 +54,12 @@ def test_a_function_costs_what_it_was_measured_to_cost():
     assert slow.cost().compute - fast.cost().compute == pytest.approx(50_000)
 
 
+def test_a_gemm_follows_the_measured_tile_and_not_the_peak():
+    slow, fast = (model_of("linear", (100, 100, 100), tile_flops_per_s=rate)[1] for rate in (1e10, 2e10))
+    assert slow.cost().compute == pytest.approx(2 * fast.cost().compute)
+    assert 200_000 < slow.cost().compute < 250_000
+
+
 @pytest.mark.parametrize(("op", "shape"), [("argmax", (8, 768)), ("softmax", (64, 16)), ("pool", (1, 8, 28, 28))])
 def test_a_wait_is_shortened_by_the_clock_and_not_by_more_vector_units(op, shape):
     def compute_ns(flops, cycles):

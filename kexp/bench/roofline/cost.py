@@ -10,7 +10,7 @@ from kexp.records import Ceilings
 # What generated kernels reach. `scripts/benchmark hypothesis` tests these on a machine.
 CALL_COST, TENSOR_COST = 1.3, 0.8  # in eager ops on one element: Python's guards, and allocating the outputs
 MEMORY_SHARE = 0.75  # unless it makes one pass in the order of the addresses, as the probes do
-GEMM_SHARE = 0.8
+GEMM_SHARE, TILE_SHARE = 0.8, 0.88  # of the peak, or of the register tile's rate where that was measured
 VECTOR_SHARE = 0.8
 FLOPS_PER_CYCLE = 64  # assumed where the clock was not measured
 
@@ -76,7 +76,8 @@ class CostModel:
             count / ceilings.function_per_s.get(name, instructions_per_s / FUNCTIONS[name])
             for name, count in work.functions.items()
         )
-        gemm_s = work.gemm_flops / ceilings.flops_per_s[self.dtype] / GEMM_SHARE
+        tile = ceilings.tile_flops_per_s
+        gemm_s = work.gemm_flops / (TILE_SHARE * tile if tile else GEMM_SHARE * ceilings.flops_per_s[self.dtype])
         waiting_s = work.cycles / (ceilings.cycles_per_s or ceilings.flops_per_s["float32"] / FLOPS_PER_CYCLE)
         return gemm_s + work.instructions / instructions_per_s + functions_s + waiting_s
 

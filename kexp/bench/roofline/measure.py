@@ -6,7 +6,6 @@ import json
 import math
 import os
 import platform
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch
 
 from kexp import devices
 from kexp.bench.jobs import WorkerContext
+from kexp.bench.roofline.cost import CostModel
 from kexp.bench.roofline.probes import NativeProbes, TorchProbes, dispatch_ns
 from kexp.bench.stability import Stability
 from kexp.devices import host
@@ -26,6 +26,7 @@ from kexp.runtime import native
 
 SMALLEST_BYTES = 32 << 10
 LARGEST_BYTES = (256 << 20, 1 << 30)  # the last working set is eight times the cache, within these bounds
+LAUNCH_BYTES = 8 << 20  # beyond this, the cost of a launch is lost in the noise of its reading
 CONTENDED_SHARE = 0.15  # of a probe's time spent waiting for a core; a command that allows more caches nothing
 CACHE_FORMAT = 4  # earlier files lack a field, or may hold a probe that was disturbed
 IDENTITY = ("device_model", "gpu_memory_bytes", "driver")  # the environment fields that set the ceilings
@@ -47,13 +48,12 @@ def ceilings_of(context: WorkerContext, max_waiting_share: float, refresh: bool 
     return ceilings
 
 
-def ceilings_now(
-    context: WorkerContext, working_set: int, functions: Collection[str], ceilings: Ceilings, max_waiting_share: float
-) -> Ceilings:
+def ceilings_now(context: WorkerContext, model: CostModel, max_waiting_share: float) -> Ceilings:
     """Measure again those that matter to a workload: on a shared host they move twofold in minutes.
 
     Only the native probes can be trusted at one small size: PyTorch's would show the cost of their dispatch.
     """
+    ceilings, work, working_set = model.ceilings, model.work, model.working_set_bytes
     if ceilings.probes != NativeProbes.name:
         return ceilings
     device, steady = context.device, Stability(context.device, max_waiting_share).measure
@@ -61,6 +61,7 @@ def ceilings_now(
     probes = NativeProbes(device, size)
     read, (plain, streaming) = steady(probes.read, size), steady(probes.copies, size)
     pace = steady(probes.in_registers, torch.float32) / ceilings.flops_per_s["float32"]
+    launched = min((model.bytes_read + model.bytes_written) // work.launches, size, LAUNCH_BYTES)
     return dataclasses.replace(
         ceilings,
         working_set_bytes=(working_set,),
@@ -68,10 +69,11 @@ def ceilings_now(
         copy_bytes_per_s=(max(plain, streaming),),
         flops_per_s={dtype: pace * peak for dtype, peak in ceilings.flops_per_s.items()},
         call_ns=steady(_one_call_ns, device),
-        waking_ns=steady(probes.waking_ns),
+        waking_ns=steady(probes.waking_ns, launched),
         streaming_speedup=streaming / plain,
         cycles_per_s=steady(probes.cycles),
-        function_per_s={name: steady(probes.function, name) for name in functions},
+        function_per_s={name: steady(probes.function, name) for name in work.functions},
+        tile_flops_per_s=steady(probes.tile, work.precision, model.dtype) if work.gemm_flops else None,
     )
 
 

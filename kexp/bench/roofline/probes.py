@@ -79,7 +79,7 @@ class TorchProbes:
                 break
         return best
 
-    def waking_ns(self) -> float:
+    def waking_ns(self, size: int = 0) -> float:
         return 0
 
 
@@ -120,10 +120,26 @@ class NativeProbes(TorchProbes):
         source, target = torch.full((2, self.device.spec.threads * FUNCTION_BYTES // 4), 0.7)
         return len(source) / self._repeat_ns(f"apply_{name}", source.data_ptr(), target.data_ptr(), source.nbytes) * 1e9
 
-    def waking_ns(self) -> float:
-        loop = native.function(self.library, "read_all")
-        alone, team = (call_ns(self.device, loop, 0, 0, 1, threads) for threads in (1, self.device.spec.threads))
-        return max(team - alone, 0)
+    def tile(self, precision: str, dtype: str) -> float:
+        """FLOPs of a GEMM's register tile, as an op of this precision counts them."""
+        if (precision, dtype) == ("exact", "bfloat16"):
+            return 2 * self.tile("bfloat16", dtype)
+        return self.library.flops_per_tile() * self.device.spec.threads / self._repeat_ns(f"tile_{precision}") * 1e9
+
+    def waking_ns(self, size: int = 0) -> float:
+        """What a launch that reads `size` bytes takes beyond the reading, and beyond a launch that does nothing.
+
+        The threads start and end unevenly, and the data push the caller's own code out of the caches.
+        """
+        loop, source, one = native.function(self.library, "read_all"), self.buffer.data_ptr(), torch.ones(1)
+
+        def launch(size: int, threads: int) -> None:
+            one.new_empty(one.shape)
+            loop(source, size, 1, threads)
+
+        launches = ((0, 1), (size, self.device.spec.threads))
+        idle, busy = (median(trials_ns(partial(_calls_ns, self.device, launch, args))) for args in launches)
+        return max(busy - idle - self._repeat_ns("read_all", source, size), 0)
 
     def _repeat_ns(self, name: str, *args: int, trials: int = TRIALS) -> float:
         loop = native.function(self.library, name)

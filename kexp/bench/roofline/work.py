@@ -29,7 +29,7 @@ INSTRUCTIONS = {  # any other step of a row program takes one
 FOLD = 20  # for a row, while a reduction folds its lanes or RoPE starts on it
 PERIOD = 12.5  # for a row, on the two integer divisions that find it in a periodic operand
 LINE = 98  # to set up a line of a pooling's channels-first outputs
-TRACKING = 0.55  # for an element of an argmax, whose comparison needs the one before
+TRACKING = 0.35  # for an element of an argmax, whose place is chosen only once its peak is known
 # The issue slots, idle ones included, that they spend:
 SCORE = 8  # on attention's maximum and sum, beside exp2
 TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
@@ -39,7 +39,8 @@ NORMALISING = 9  # for an element of a group norm, over all its passes
 ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
 TAP = 5  # for a pooling window's element
 PREFIX = 26  # for an element of a running sum along the last axis, which is in float64
-REDUCING = {"amax": 2, "amin": 2, "logsumexp": 5}
+PACKING = 5  # for an element of a GEMM's operand that is no constant, and so is copied into panels in each call
+REDUCING = {"argmax": 5, "argmin": 5, "amax": 2, "amin": 2, "logsumexp": 5}
 
 MIN_WINOGRAD_TILES = 24  # as in winograd.h, which convolves a smaller image directly
 
@@ -61,6 +62,7 @@ class Work:
     overlap: float = PIPELINED
     packed_bytes: int = 0  # of a GEMM's operand that is no constant, and so is copied in each call
     cycles: float = 0  # spent waiting
+    precision: str = "exact"  # of a GEMM's products
 
 
 def work_of(workload: Workload) -> Work:
@@ -89,18 +91,17 @@ def work_of(workload: Workload) -> Work:
         case GroupNorm():
             epilogue = epilogue_plan(spec.epilogue) if spec.epilogue else None
             instructions, timed = _priced(_steps(epilogue.stages[0].program, elements) if epilogue else Counter())
-            return Work(9, NORMALISING * elements + instructions, timed, overlap=IN_PHASES)
-        case Reduce(kind="argmax" | "argmin"):
-            return Work(5, cycles=TRACKING * elements)
+            return Work(10, NORMALISING * elements + instructions, timed, overlap=IN_PHASES)
         case Reduce():
             functions: dict[str, float] = {"exp": elements} if spec.kind == "logsumexp" else {}
-            return Work(5, elements * REDUCING.get(spec.kind, 1), functions)
+            cycles = TRACKING * elements if spec.kind.startswith("arg") else 0
+            return Work(6, elements * REDUCING.get(spec.kind, 1), functions, cycles=cycles)
         case Cumsum():
             is_last = math.prod(shape[options["dim"] % len(shape) + 1 :]) == 1
-            return Work(4, elements * (PREFIX if is_last else 6))
+            return Work(5, elements * (PREFIX if is_last else 6))
         case Bmm():
             batch, _, n, k = shape
-            return Work(4, gemm_flops=counts.flops, overlap=IN_PHASES, packed_bytes=batch * n * k * size)
+            return _unpacked_gemm(5, counts, batch * n * k, size)
         case Gemm() | GemmChain():
             return _gemms(spec.chain if isinstance(spec, Gemm) else spec, shape, counts, size)
     return Work(len(ops.load(workload.op).parameters) + 1, gemm_flops=counts.flops)  # only its own counts are known
@@ -148,13 +149,17 @@ def _convolution(spec: Conv, shape: Shape, counts: Counts, options: dict[str, An
     return Work(14, each * (math.prod(shape) + counts.elements_written), gemm_flops=flops)
 
 
+def _unpacked_gemm(tensors: int, counts: Counts, copied: int, size: int) -> Work:
+    return Work(tensors, PACKING * copied, gemm_flops=counts.flops, overlap=IN_PHASES, packed_bytes=copied * size)
+
+
 def _gemms(chain: GemmChain, shape: Shape, counts: Counts, size: int) -> Work:
     m, n, k = math.prod(shape[:-2]), *shape[-2:]
     launches = max(round(counts.flops / (2 * m * n * k)), 1)
     if not chain.layers[0].constant:
-        return Work(3, gemm_flops=counts.flops, overlap=IN_PHASES, packed_bytes=n * k * size)
+        return _unpacked_gemm(4, counts, n * k, size)
     activations = m * n * sum(layer.epilogue is not None for layer in chain.layers)  # each is taken for a SiLU
     functions: dict[str, float] = dict.fromkeys(("exp", "div"), activations) if activations else {}
     rounding = 0 if chain.precision == "exact" else ROUNDING * m * (n + k)
     tensors = launches * (9 if chain.precision == "int8" else 5)  # a packed constant is looked up and checked too
-    return Work(tensors, rounding, functions, counts.flops, launches)
+    return Work(tensors, rounding, functions, counts.flops, launches, precision=chain.precision)
