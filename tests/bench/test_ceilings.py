@@ -13,6 +13,7 @@ from kexp.bench.roofline.work import FUNCTIONS, work_of
 from kexp.devices.device import Conditions
 from kexp.errors import KexpError
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
+from kexp.runtime import isa
 from kexp.search.context import cost_model
 from kexp.workflows.config.defaults import configure
 from kexp.workflows.config.schema import OptimizeConfig
@@ -78,7 +79,7 @@ def test_the_limiting_ceiling_is_taken_from_the_machine_as_it_is_now(monkeypatch
 @pytest.mark.parametrize(
     ("op", "dtype", "loop", "flops_per_s"),
     [
-        ("linear", "float32", "tile_exact", 1e9),
+        ("linear", "float32", "tile_float32", 1e9),
         ("linear", "bfloat16", "tile_bfloat16", 2e9),  # its FLOPs are counted in full, and two share a lane
         ("linear_bfloat16", "float32", "tile_bfloat16", 1e9),
         ("linear_int8", "float32", "tile_int8", 1e9),
@@ -88,8 +89,23 @@ def test_a_gemm_is_priced_at_the_tile_of_its_own_precision(monkeypatch, op, dtyp
     native = probes.NativeProbes(devices.make(DeviceSpec(threads=1)), 1024)
     precision = work_of(Workload(OpSpec(op, {"has_bias": False}), (8, 64, 64), dtype)).precision
     assert native.tile(precision, dtype) > 0
-    monkeypatch.setattr(native, "_repeat_ns", {loop: native.library.flops_per_tile()}.get)
+    monkeypatch.setattr(native, "_repeat_ns", lambda name, library: {loop: library.flops_per_tile()}[name])
     assert native.tile(precision, dtype) == flops_per_s
+
+
+@pytest.mark.parametrize(
+    ("precision", "cpu", "level"),
+    [
+        ("int8", (isa.AVX512_VNNI, isa.AVX512_BF16), isa.AVX512_VNNI),
+        ("bfloat16", (isa.AVX512_VNNI, isa.AVX512_BF16), isa.AVX512_BF16),
+        ("int8", (isa.AVX_VNNI,), isa.AVX_VNNI),
+        ("int8", (isa.NEON_DOT, isa.NEON_BF16), isa.NEON_DOT),
+        ("bfloat16", (isa.NEON_DOT, isa.NEON_BF16), isa.NEON_BF16),
+    ],
+)
+def test_a_tile_is_probed_with_the_dot_product_that_its_kernels_use(precision, cpu, level):
+    features = frozenset().union(*(each.features for each in cpu))
+    assert isa.levels_for(probes.TILE_SOURCES[precision], features)[0] == level
 
 
 def test_waking_is_what_a_launch_takes_beyond_its_reading_and_an_idle_launch(monkeypatch):

@@ -1,9 +1,6 @@
 // The loops that find a CPU's ceilings. Each repeats inside one parallel region, so that no dispatch is counted.
 #include "../../kernels/cpp/include/host.h"
 #include "../../kernels/cpp/include/maths.h"
-#define KEXP_TILE_ROWS 6
-#define KEXP_TILE_VECTORS (REGISTERS == 32 ? 4 : 2)
-#include "../../kernels/cpp/include/tile_int8.h"
 
 #if defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64, CHAINS = 24;
@@ -114,44 +111,6 @@ static void one_chain(int64_t repeats, int64_t threads) {
     });
 }
 
-// The GEMMs' own register tiles, on operands in L1. A step is one instruction only where the CPU has its dot product.
-constexpr int TILE_STEPS = 96, TILE_SUMS = kexp::TILE_ROWS * kexp::PANEL;
-
-template <class X, class W>
-static void tile_of(int64_t repeats, int64_t threads) {
-    using namespace kexp;
-    parallel(threads, [=](int, int) {
-        constexpr int X_PER_STEP = TERMS<W> / TERMS<X>, ROW = TILE_STEPS * X_PER_STEP;
-        alignas(CACHE_LINE) W w[TILE_STEPS * PANEL] = {};
-        alignas(CACHE_LINE) float sums[TILE_SUMS];
-        X x[TILE_ROWS * ROW] = {};
-        for (int64_t repeat = 0; repeat < repeats; repeat++) {
-            asm volatile("" ::"r"(x), "r"(w), "r"(sums) : "memory");
-            multiply_tile<TILE_ROWS, TILE_VECTORS>(Tile<X, W>{x, ROW, X_PER_STEP, w, TILE_STEPS, sums, false});
-        }
-    });
-}
-
-static void tile_exact(int64_t repeats, int64_t threads) { tile_of<float, float>(repeats, threads); }
-
-static void tile_bfloat16(int64_t repeats, int64_t threads) {
-    tile_of<kexp::Either<kexp::HAS_PAIR_DOT, kexp::pair, float>::type, kexp::pair>(repeats, threads);
-}
-
-static void tile_int8(int64_t repeats, int64_t threads) {
-    using namespace kexp;
-    parallel(threads, [=](int, int) {
-        constexpr int DEPTH = TILE_STEPS * QUAD;
-        alignas(CACHE_LINE) struct { Int8Panel panel; int8_t weights[DEPTH * PANEL]; } w = {};
-        alignas(CACHE_LINE) float sums[TILE_SUMS], scales[TILE_ROWS] = {};
-        Activation x[TILE_ROWS * DEPTH] = {};
-        for (int64_t repeat = 0; repeat < repeats; repeat++) {
-            asm volatile("" ::"r"(x), "r"(&w), "r"(sums), "r"(scales) : "memory");
-            multiply_int8_tile<TILE_ROWS, false>({x, scales, DEPTH, &w.panel, sums, (const char*)x, 0});
-        }
-    });
-}
-
 // The kernels' own functions, each on values that are ordinary for it.
 #define FUNCTION_PROBE(name, expression) \
     static void apply_##name(const kexp::vec* from, kexp::vec* to, int64_t bytes, int64_t repeats, int64_t threads) { \
@@ -179,15 +138,9 @@ FUNCTION_PROBE(normal_cdf, kexp::normal_cdf(x))
 // Of one repeat of multiply_add on one thread.
 extern "C" int flops_per_repeat() { return 2 * CHAINS * VECTOR_BYTES / sizeof(float); }
 
-// Of one tile, where the terms that share a lane count as one.
-extern "C" int flops_per_tile() { return 2 * TILE_STEPS * TILE_SUMS; }
-
 KEXP_EXPORT(read_all)
 KEXP_EXPORT(copy_cached)
 KEXP_EXPORT(copy_streaming)
 KEXP_EXPORT(multiply_add)
 KEXP_EXPORT(dot_bfloat16)
 KEXP_EXPORT(one_chain)
-KEXP_EXPORT(tile_exact)
-KEXP_EXPORT(tile_bfloat16)
-KEXP_EXPORT(tile_int8)

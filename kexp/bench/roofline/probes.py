@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from ctypes import CDLL
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,6 +22,8 @@ FUNCTION_BYTES = 8 << 10  # of each thread's input, which stays in L1 with its o
 SLOW_PRODUCT_NS = 3e6  # a GEMM that takes this long is at its peak rate, or the device lacks the dtype
 MULTIPLY_ADD_CYCLES = 4  # its latency, on current x86 and Arm cores
 PRODUCT_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+HERE = Path(__file__).parent
+TILE_SOURCES = dict.fromkeys(("float32", "bfloat16"), HERE / "float_tiles.cpp") | {"int8": HERE / "int8_tile.cpp"}
 
 
 def trials_ns(time_ns: Callable[[int], float], trials: int = TRIALS) -> list[float]:
@@ -87,7 +90,7 @@ class NativeProbes(TorchProbes):
     name = "native"
 
     def __init__(self, device: Device, most_bytes: int) -> None:
-        self.library = native.load(Path(__file__).with_suffix(".cpp"))
+        self.library = native.load(HERE / "probes.cpp")
         super().__init__(device, most_bytes)
 
     def read(self, size: int) -> float:
@@ -122,9 +125,11 @@ class NativeProbes(TorchProbes):
 
     def tile(self, precision: str, dtype: str) -> float:
         """FLOPs of a GEMM's register tile, as an op of this precision counts them."""
-        if (precision, dtype) == ("exact", "bfloat16"):
-            return 2 * self.tile("bfloat16", dtype)
-        return self.library.flops_per_tile() * self.device.spec.threads / self._repeat_ns(f"tile_{precision}") * 1e9
+        if precision == "exact":
+            return 2 * self.tile("bfloat16", dtype) if dtype == "bfloat16" else self.tile("float32", dtype)
+        library = native.load(TILE_SOURCES[precision])
+        per_repeat = library.flops_per_tile() * self.device.spec.threads
+        return per_repeat / self._repeat_ns(f"tile_{precision}", library=library) * 1e9
 
     def waking_ns(self, size: int = 0) -> float:
         """What a launch that reads `size` bytes takes beyond the reading, and beyond a launch that does nothing.
@@ -141,8 +146,8 @@ class NativeProbes(TorchProbes):
         idle, busy = (median(trials_ns(partial(_calls_ns, self.device, launch, args))) for args in launches)
         return max(busy - idle - self._repeat_ns("read_all", source, size), 0)
 
-    def _repeat_ns(self, name: str, *args: int, trials: int = TRIALS) -> float:
-        loop = native.function(self.library, name)
+    def _repeat_ns(self, name: str, *args: int, trials: int = TRIALS, library: CDLL | None = None) -> float:
+        loop = native.function(library or self.library, name)
 
         def time_ns(repeats: int) -> float:
             began = time.perf_counter_ns()

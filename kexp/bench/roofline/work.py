@@ -62,7 +62,7 @@ class Work:
     overlap: float = PIPELINED
     packed_bytes: int = 0  # of a GEMM's operand that is no constant, and so is copied in each call
     cycles: float = 0  # spent waiting
-    precision: str = "exact"  # of a GEMM's products
+    precision: str = "exact"  # of a GEMM's products: that of the dtype, or float32, bfloat16 or int8
 
 
 def work_of(workload: Workload) -> Work:
@@ -146,7 +146,7 @@ def _convolution(spec: Conv, shape: Shape, counts: Counts, options: dict[str, An
             flops /= WINOGRAD_SHARE
         else:
             flops, each = flops * 4 * tiles / pixels, each + WINOGRAD
-    return Work(14, each * (math.prod(shape) + counts.elements_written), gemm_flops=flops)
+    return Work(14, each * (math.prod(shape) + counts.elements_written), gemm_flops=flops, precision="float32")
 
 
 def _unpacked_gemm(tensors: int, counts: Counts, copied: int, size: int) -> Work:
