@@ -102,7 +102,7 @@ def test_a_larger_search_samples_its_prediction_more_often_unless_eager_is_slow(
 def test_a_convolution_is_priced_by_the_method_that_its_kernel_takes(shape, share):
     workload, model = model_of("conv", shape)
     direct = 2 * 9 * math.prod(shape) * workload.op.options["out_channels"]
-    assert model.work.gemm_flops == pytest.approx(share * direct)
+    assert model.work.gemm_flops == pytest.approx(work.INDIRECT * share * direct)
 
 
 def test_attention_pays_to_transpose_its_queries_and_not_its_keys():

@@ -28,20 +28,21 @@ INSTRUCTIONS = {  # any other step of a row program takes one
 # The cycles for which the templates in cpp/include wait on a chain of results, however many vector units there are:
 FOLD = 20  # for a row, while a reduction folds its lanes or RoPE starts on it
 PERIOD = 12.5  # for a row, on the two integer divisions that find it in a periodic operand
-LINE = 98  # to set up a line of a pooling's channels-first outputs
+LINE = 115  # to set up a line of a pooling's channels-first outputs
 TRACKING = 0.35  # for an element of an argmax, whose place is chosen only once its peak is known
 # The issue slots, idle ones included, that they spend:
 SCORE = 8  # on attention's maximum and sum, beside exp2
-TRANSPOSE = 36  # for an element, between channels-first and a GEMM's layout
+TRANSPOSE = 42  # for an element, between channels-first and a GEMM's layout
 QUERY = 12  # for an element of attention's queries, which are transposed within the cache, and of its result
 WINOGRAD = 16  # for an element of the input or the output
 NORMALISING = 9  # for an element of a group norm, over all its passes
 ROUNDING = 24  # for an element of x or of the result, in a GEMM of lower precision
-TAP = 5  # for a pooling window's element
+TAP = 6  # for a pooling window's element
 PREFIX = 26  # for an element of a running sum along the last axis, which is in float64
-PACKING = 5  # for an element of a GEMM's operand that is no constant, and so is copied into panels in each call
+PACKING = 8  # for an element of a GEMM's operand that is no constant, and so is copied into panels in each call
 REDUCING = {"argmax": 5, "argmin": 5, "amax": 2, "amin": 2, "logsumexp": 5}
 
+INDIRECT = 1.12  # the time of a convolution's tile, which finds each row through a pointer, over a GEMM's
 MIN_WINOGRAD_TILES = 24  # as in winograd.h, which convolves a smaller image directly
 
 # The norm that combines memory and arithmetic time: 1 adds them, and infinity would hide the shorter.
@@ -85,9 +86,9 @@ def work_of(workload: Workload) -> Work:
             return _convolution(spec, shape, counts, options)
         case Pool():
             if spec.adaptive:
-                return Work(6, TAP * elements)
+                return Work(8, TAP * elements)
             lines = 0 if spec.channels_last else elements / shape[-1] / math.prod(spec.stride[:-1])
-            return Work(6, TAP * counts.elements_written * math.prod(spec.size), cycles=LINE * lines)
+            return Work(8, TAP * counts.elements_written * math.prod(spec.size), cycles=LINE * lines)
         case GroupNorm():
             epilogue = epilogue_plan(spec.epilogue) if spec.epilogue else None
             instructions, timed = _priced(_steps(epilogue.stages[0].program, elements) if epilogue else Counter())
@@ -95,16 +96,20 @@ def work_of(workload: Workload) -> Work:
         case Reduce():
             functions: dict[str, float] = {"exp": elements} if spec.kind == "logsumexp" else {}
             cycles = TRACKING * elements if spec.kind.startswith("arg") else 0
-            return Work(6, elements * REDUCING.get(spec.kind, 1), functions, cycles=cycles)
+            overlap = PIPELINED if _is_last(shape, options["dim"]) else IN_PHASES
+            return Work(6, elements * REDUCING.get(spec.kind, 1), functions, overlap=overlap, cycles=cycles)
         case Cumsum():
-            is_last = math.prod(shape[options["dim"] % len(shape) + 1 :]) == 1
-            return Work(5, elements * (PREFIX if is_last else 6))
+            return Work(5, elements * (PREFIX if _is_last(shape, options["dim"]) else 6))
         case Bmm():
             batch, _, n, k = shape
             return _unpacked_gemm(5, counts, batch * n * k, size)
         case Gemm() | GemmChain():
             return _gemms(spec.chain if isinstance(spec, Gemm) else spec, shape, counts, size)
     return Work(len(ops.load(workload.op).parameters) + 1, gemm_flops=counts.flops)  # only its own counts are known
+
+
+def _is_last(shape: Shape, dim: int) -> bool:
+    return math.prod(shape[dim % len(shape) + 1 :]) == 1
 
 
 def _rows(plan: Plan, lead: Shape) -> Work:
@@ -146,7 +151,8 @@ def _convolution(spec: Conv, shape: Shape, counts: Counts, options: dict[str, An
             flops /= WINOGRAD_SHARE
         else:
             flops, each = flops * 4 * tiles / pixels, each + WINOGRAD
-    return Work(14, each * (math.prod(shape) + counts.elements_written), gemm_flops=flops, precision="float32")
+    instructions = each * (math.prod(shape) + counts.elements_written)
+    return Work(16, instructions, gemm_flops=INDIRECT * flops, precision="float32")
 
 
 def _unpacked_gemm(tensors: int, counts: Counts, copied: int, size: int) -> Work:
@@ -161,5 +167,5 @@ def _gemms(chain: GemmChain, shape: Shape, counts: Counts, size: int) -> Work:
     activations = m * n * sum(layer.epilogue is not None for layer in chain.layers)  # each is taken for a SiLU
     functions: dict[str, float] = dict.fromkeys(("exp", "div"), activations) if activations else {}
     rounding = 0 if chain.precision == "exact" else ROUNDING * m * (n + k)
-    tensors = launches * (9 if chain.precision == "int8" else 5)  # a packed constant is looked up and checked too
+    tensors = launches * (11 if chain.precision == "int8" else 7)  # a packed constant is looked up and checked too
     return Work(tensors, rounding, functions, counts.flops, launches, precision=chain.precision)
