@@ -55,14 +55,20 @@ def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str, is_brief:
     Where six processes gave two replicates each, no process is lost with the lowest and the highest, so those go.
 
     A shared host can drift over minutes as much as its replicates scatter, and no averaging within seconds removes
-    that. So the median of a brief sitting is taken to be as uncertain as one replicate.
+    that. So the median of a brief sitting is taken to be as uncertain as one replicate. A baseline that one process
+    timed shows no difference between processes, so it takes eager's margin where that is wider.
     """
-    timed = [replicate for replicate in replicates if over in replicate.timings]
-    ratios = sorted(math.exp(log_speedup(replicate, over)) for replicate in timed)
-    repeating = sum(count > 1 for count in Counter(replicate.worker for replicate in timed).values())
-    trim = 1 if repeating >= INTERVAL_VALUES else 0
+    ratios = _ordered_speedups(replicates, over)
+    workers = Counter(replicate.worker for replicate in replicates if over in replicate.timings)
+    trim = 1 if sum(count > 1 for count in workers.values()) >= INTERVAL_VALUES else 0
     centre, margin = median(ratios), _drift_margin(ratios) if is_brief else 1
+    if is_brief and len(workers) < len({replicate.worker for replicate in replicates}):
+        margin = max(margin, _drift_margin(_ordered_speedups(replicates, "eager")))
     return Interval(centre, min(ratios[trim], centre / margin), max(ratios[-1 - trim], centre * margin))
+
+
+def _ordered_speedups(replicates: Sequence[Replicate], over: str) -> list[float]:
+    return sorted(math.exp(log_speedup(replicate, over)) for replicate in replicates if over in replicate.timings)
 
 
 def _drift_margin(ordered: Sequence[float]) -> float:

@@ -74,3 +74,10 @@ def test_a_stray_replicate_in_the_kernels_favour_does_not_lower_the_interval_of_
     timings = [{"candidate": Timing((1.0,), 1), "compile": Timing((speedup,), 1)} for speedup in [2.0] * 11 + [6.0]]
     interval = speedup_in_one_sitting([Replicate(0, each) for each in timings], "compile", is_brief=True)
     assert (interval.low, interval.high) == pytest.approx((2, 6))
+
+
+def test_a_baseline_that_one_process_timed_is_as_uncertain_as_eager_in_six():
+    timings = {"candidate": Timing((1.0,), 1), "eager": Timing((2.0,), 1), "compile": Timing((4.0,), 1)}
+    replicates = [*sitting([1.5, 2.0, 2.5] * 4), *[Replicate(0, timings, worker=6)] * 12]
+    eager, compiled = (speedup_in_one_sitting(replicates, over, is_brief=True) for over in ("eager", "compile"))
+    assert compiled.high / compiled.low == pytest.approx(eager.high / eager.low) and compiled.low < 3.5
