@@ -35,7 +35,11 @@ FLAGS = (
     "-shared",
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
 )
-TUNING = "-mtune=native"  # orders instructions for this CPU, and adds none that another CPU of the level lacks
+TUNING = (
+    "-mtune=native",  # orders instructions for this CPU, and adds none that another CPU of the level lacks
+    # GCC tuned for AMD leaves a lone chain of multiply-adds unfused, so a result would round by the size of its tile.
+    "--param=avoid-fma-max-bits=0",
+)
 MESSAGE_LIMIT = 4000  # characters of the compiler's output; the first error is the one that matters
 
 Loaded = TypeVar("Loaded")
@@ -64,7 +68,7 @@ def build(source: Path, level: Level | None = None) -> Path:
     command = compiler()
     if command is None:
         raise BuildError(NO_COMPILER)
-    words, flags = shlex.split(command), (*(level or own_level(source)).flags, TUNING)
+    words, flags = shlex.split(command), (*(level or own_level(source)).flags, *TUNING)
     installed = Path(shutil.which(words[0]) or words[0]).stat()  # an upgrade changes these, and costs no process
     toolchain = (command, installed.st_size, installed.st_mtime_ns, FLAGS, flags)
     library = cache_folder() / f"{_digest(_content_key(source), toolchain, sorted(cpu_features()))}.so"

@@ -75,11 +75,8 @@ __attribute__((noinline)) void multiply_indirect(const IndirectTile& tile, Wishe
             KEXP_UNROLL for (int v = 0; v < vectors; v++, w += LANES) columns[v] = load(w);
             KEXP_UNROLL for (int row = 0; row < rows; row++) {
                 const float* const pixel = x[row] + first;
-                KEXP_UNROLL for (int v = 0; v < vectors; v++) {
-                    const vec value = load(pixel + v * LANES, v + 1 < vectors ? LANES : last_count);
-                    // GCC tuned for AMD fuses no lone chain of multiply-adds, so the smallest tile would round apart.
-                    sums[row][v] = rounded(sums[row][v] + value * columns[v]);
-                }
+                KEXP_UNROLL for (int v = 0; v < vectors; v++)
+                    sums[row][v] += load(pixel + v * LANES, v + 1 < vectors ? LANES : last_count) * columns[v];
             }
         } else {
             const float* pixels[rows];
