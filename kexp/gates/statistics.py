@@ -44,8 +44,8 @@ def median_interval(values: Sequence[float]) -> Interval:
     return Interval(median(ordered), ordered[trims[-1]], ordered[-1 - trims[-1]])
 
 
-def speedup(replicates: Sequence[Replicate], over: str, arm: str = "candidate") -> Interval:
-    return median_interval([math.exp(log_speedup(replicate, over, arm)) for replicate in replicates])
+def speedup(replicates: Sequence[Replicate], over: str) -> Interval:
+    return median_interval(_ordered_speedups(replicates, over))
 
 
 def speedup_in_one_sitting(replicates: Sequence[Replicate], over: str, is_brief: bool = False) -> Interval:
