@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from kexp.bench.roofline import beats_the_roof, ceilings_now, ceilings_of, measu
 from kexp.bench.roofline.work import FUNCTIONS, work_of
 from kexp.devices.device import Conditions
 from kexp.errors import KexpError
+from kexp.kernels.cpp import sources
 from kexp.records import Ceilings, DeviceSpec, OpSpec, Workload
 from kexp.runtime import isa
 from kexp.search.context import cost_model
@@ -106,6 +108,14 @@ def test_a_gemm_is_priced_at_the_tile_of_its_own_precision(monkeypatch, op, dtyp
 def test_a_tile_is_probed_with_the_dot_product_that_its_kernels_use(precision, cpu, level):
     features = frozenset().union(*(each.features for each in cpu))
     assert isa.levels_for(probes.TILE_SOURCES[precision], features)[0] == level
+
+
+def test_a_probe_is_built_anew_when_a_header_of_the_kernels_changes(monkeypatch, tmp_path):
+    monkeypatch.setattr(sources, "INCLUDE", shutil.copytree(sources.INCLUDE, tmp_path / "include"))
+    assert not hasattr(probes.load_probe(probes.TILE_SOURCES["float32"]), "edited")
+    with (sources.INCLUDE / "tile.h").open("a") as header:
+        header.write('extern "C" int edited() { return 7; }\n')
+    assert probes.load_probe(probes.TILE_SOURCES["float32"]).edited() == 7
 
 
 def test_waking_is_what_a_launch_takes_beyond_its_reading_and_an_idle_launch(monkeypatch):

@@ -1,6 +1,6 @@
 // The probe of the integer tile. It has its own source, since naming gemm_int8.h selects the instruction-set level.
 #include "tile_probe.h"
-#include "../../kernels/cpp/include/gemm_int8.h"
+#include "gemm_int8.h"
 
 static void tile_int8(int64_t repeats, int64_t threads) {
     using namespace kexp;

@@ -1,6 +1,6 @@
 // The loops that find a CPU's ceilings. Each repeats inside one parallel region, so that no dispatch is counted.
-#include "../../kernels/cpp/include/host.h"
-#include "../../kernels/cpp/include/maths.h"
+#include "host.h"
+#include "maths.h"
 
 #if defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64, CHAINS = 24;

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from ctypes import CDLL
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 
 from kexp.devices.device import Device
+from kexp.kernels.cpp import sources
 from kexp.runtime import native
 
 TRIAL_NS = 2e6  # shorter than a scheduler's time slice, so that the best trial is an undisturbed one
@@ -54,6 +57,14 @@ def _calls_ns(device: Device, function: Callable[..., Any], args: tuple[Any, ...
     return count * device.time_block(function, itertools.repeat(args), count).call_ns
 
 
+def load_probe(source: Path) -> CDLL:
+    """Build it beside the kernels' headers, since only the headers beside a source are in its cache key."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (source, *HERE.glob("*.h"), *sources.INCLUDE.glob("*.h")):
+            shutil.copyfile(path, Path(folder, path.name))
+        return native.load(Path(folder, source.name))
+
+
 class TorchProbes:
     """Rates are per second. A copy's working set, and the bytes that it moves, are its source and its target."""
 
@@ -90,7 +101,7 @@ class NativeProbes(TorchProbes):
     name = "native"
 
     def __init__(self, device: Device, most_bytes: int) -> None:
-        self.library = native.load(HERE / "probes.cpp")
+        self.library = load_probe(HERE / "probes.cpp")
         super().__init__(device, most_bytes)
 
     def read(self, size: int) -> float:
@@ -127,7 +138,7 @@ class NativeProbes(TorchProbes):
         """FLOPs of a GEMM's register tile, as an op of this precision counts them."""
         if precision == "exact":
             return 2 * self.tile("bfloat16", dtype) if dtype == "bfloat16" else self.tile("float32", dtype)
-        library = native.load(TILE_SOURCES[precision])
+        library = load_probe(TILE_SOURCES[precision])
         per_repeat = library.flops_per_tile() * self.device.spec.threads
         return per_repeat / self._repeat_ns(f"tile_{precision}", library=library) * 1e9
 

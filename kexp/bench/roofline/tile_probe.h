@@ -2,7 +2,7 @@
 #pragma once
 #define KEXP_TILE_ROWS 6
 #define KEXP_TILE_VECTORS (REGISTERS == 32 ? 4 : 2)
-#include "../../kernels/cpp/include/tile.h"
+#include "tile.h"
 
 constexpr int TILE_STEPS = 96, TILE_SUMS = kexp::TILE_ROWS * kexp::PANEL;
 

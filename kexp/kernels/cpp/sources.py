@@ -7,6 +7,7 @@ from pathlib import Path
 from kexp.templating import templates
 
 HERE = Path(__file__).parent
+INCLUDE = HERE / "include"
 
 # Register tiles of GEMMs and attention, as (rows, vectors) for 32 vector registers (AVX-512, NEON) and for 16 (AVX2).
 # With 32 registers both hold 24 accumulators, and their panels divide different N evenly. With 16, a 4x3 tile spills.
@@ -37,6 +38,6 @@ def _headers(source: str) -> dict[str, str]:
     """The headers that a source includes, directly or through one another."""
     found = {}
     for name in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
-        found[name] = (HERE / "include" / name).read_text()
+        found[name] = (INCLUDE / name).read_text()
         found |= _headers(found[name])
     return found
